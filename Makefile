@@ -1,0 +1,42 @@
+# Every target sets up .venv first, if it has to.
+PYTHON ?= python3
+PROFILE ?= demo
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: study redraw lab export lint test test-slow
+
+study: $(READY)
+	$(BIN)/firenb study --profile $(PROFILE)
+
+redraw: $(READY)
+	$(BIN)/firenb study --redraw
+
+lab: $(READY)
+	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=. \
+		--LabApp.news_url=None --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
+
+# After editing a notebook: tidy it, and write the package from it.
+export: $(READY)
+	$(BIN)/ruff format --quiet
+	$(BIN)/nbdev_clean
+	$(BIN)/nbdev_export
+
+lint: $(READY)
+	$(BIN)/python tests/check_export.py
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test: lint
+	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev_test --n_workers 2
+	$(BIN)/pytest
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+$(READY): settings.ini setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[study,dev]'
+	touch $@
