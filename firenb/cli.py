@@ -18,6 +18,7 @@ import cv2
 import typer
 from typer import Argument, Option
 
+from .infer.output import Output, earlier_outputs
 from .infer.predictor import DEFAULT_MODEL, Predictor, load, shipped_models
 from .infer.result import Result
 from .media.files import MediaError, replacing
@@ -39,7 +40,8 @@ Threads = Annotated[int, Option(min=1, help="Threads for the network.")]
 # %% ../nbs/cli.ipynb #0d4fa451
 def _say(text: str, error: bool = False) -> None:
     shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-    print(shown, file=sys.stderr if error else sys.stdout, flush=True)
+    stream = sys.stderr if error else sys.stdout
+    print(shown.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
 
 
 @contextlib.contextmanager
@@ -54,11 +56,42 @@ def _exit_on(status: int, *errors: type[Exception]) -> Iterator[None]:
             _say(line, error=True)
         raise typer.Exit(status) from error
 
-# %% ../nbs/cli.ipynb #e372b125
+# %% ../nbs/cli.ipynb #26349a20
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        _say(version("firenb"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show it and exit.")
+    ] = False,
+) -> None:
+    pass
+
+# %% ../nbs/cli.ipynb #d415bf6f
 def _describe(result: Result) -> str:
-    where = result.source if result.time is None else f"{result.source} at {result.time:.2f} s"
+    page = "" if result.frame is None else f", page {result.frame + 1}"
+    where = f"{result.source}{page if result.time is None else f' at {result.time:.2f} s'}"
     count = len(result.labels or ())
     return f"{where}: {result}" + (f"; {count} box{'es' if count > 1 else ''}" if count else "")
+
+
+def _inputs(sources: list[str], out: Path | None) -> list[Path | MediaError]:
+    """The files to look at. Annotated copies from an earlier run into `out` count only if they are named."""
+    files = [found for source in sources for found in find_media(source)]
+    if not out or not (made := earlier_outputs(out) - {Path(source).resolve() for source in sources}):
+        return files
+    kept = [
+        found for found in files if isinstance(found, MediaError) or found.parent.resolve() / found.name not in made
+    ]
+    if len(kept) < len(files):
+        _say(f"skipped {len(files) - len(kept)} annotated copies in {out}", error=True)
+    return kept
 
 
 def _look(model: Predictor, found: Path | MediaError, confidence: float | None) -> Iterator[Result]:
@@ -66,21 +99,20 @@ def _look(model: Predictor, found: Path | MediaError, confidence: float | None) 
         raise found
     yield from model.stream(found, confidence)
 
-# %% ../nbs/cli.ipynb #d415bf6f
+# %% ../nbs/cli.ipynb #44a62df5
 @app.command()
 def detect(
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Pictures, videos, folders or glob patterns.")],
     model: Annotated[str, Option(help="A shipped model's name, a run's folder, or an ONNX file.")] = DEFAULT_MODEL,
     as_json: JsonFlag = False,
-    out: Annotated[Path | None, Option(help="A folder for annotated copies and a CSV table.")] = None,
+    out: Annotated[Path | None, Option(file_okay=False, help="A folder for annotated copies and a CSV table.")] = None,
     confidence: Annotated[float | None, Option(min=0, max=1, help="The least score of a box; verdicts stay.")] = None,
     threads: Threads = 1,
 ) -> None:
     """Look for fire and smoke."""
-    from firenb.infer.output import Output
 
     cv2.setNumThreads(threads)
-    files = [found for source in sources for found in find_media(source)]  # before `out` adds to them
+    files = _inputs(sources, out)
     failed = 0
     with _exit_on(1, OSError, FloatingPointError), contextlib.ExitStack() as stack:
         with _exit_on(2, OSError, ValueError):
@@ -102,7 +134,7 @@ def detect(
         _say(f"{failed} of {len(files)} could not be read", error=True)
         raise typer.Exit(1)
 
-# %% ../nbs/cli.ipynb #170712e7
+# %% ../nbs/cli.ipynb #19066948
 @app.command()
 def study(
     names: Annotated[list[str] | None, Argument(metavar="[STUDY]...", help="Only these studies.")] = None,
@@ -117,7 +149,7 @@ def study(
         for folder in run_study(profile or ("standard" if redraw else "demo"), redraw, out, names or ()):
             _say(str(folder))
 
-# %% ../nbs/cli.ipynb #19066948
+# %% ../nbs/cli.ipynb #9c16ed0b
 @app.command()
 def bench(
     model: Annotated[list[str] | None, Option(help="A model to time; by default all shipped ones.")] = None,
@@ -135,7 +167,7 @@ def bench(
                 peer = "   {peer}: {peer_ms:.2f} ms   {speedup:.1f}× as fast" if "peer" in row else ""
                 _say(json.dumps(row) if as_json else ("{model:20} {case:16} {ms:7.2f} ms" + peer).format(**row))
 
-# %% ../nbs/cli.ipynb #9c16ed0b
+# %% ../nbs/cli.ipynb #993395ca
 @app.command()
 def export(
     model: Annotated[str, Argument(help="A run's folder, or a shipped model's name.")],
@@ -148,7 +180,7 @@ def export(
         with replacing(file) as temporary:
             shutil.copyfile(load(model).path, temporary)
 
-# %% ../nbs/cli.ipynb #920ce4d4
+# %% ../nbs/cli.ipynb #566b93ba
 @data.command()
 def fetch(
     names: Annotated[
@@ -179,6 +211,6 @@ def fetch(
         raise typer.Exit(1)
     _say(str(folder))
 
-# %% ../nbs/cli.ipynb #adb78cdf
+# %% ../nbs/cli.ipynb #46569556
 if __name__ == "__main__" and __package__:  # a notebook is `__main__` too, but has no package
     app()

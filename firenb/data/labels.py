@@ -15,10 +15,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+from PIL import ImageOps
 
 from .samples import LABELS, Box, Sample
 from ..media.files import MediaError, is_hidden, walk
-from ..media.images import looks_like_image, read_image
+from ..media.images import looks_like_image, open_image, upright_size
 
 # %% ../../nbs/data/labels.ipynb #b8a8c200
 class LabelError(ValueError):
@@ -42,12 +43,16 @@ def _files(folder: Path) -> Iterator[Path]:
 
 def list_images(folder: Path) -> list[Path]:
     """The pictures below a folder, sorted."""
-    return [file for file in _files(folder) if looks_like_image(file)]
+    if images := [file for file in _files(folder) if looks_like_image(file)]:
+        return images
+    raise LabelError(f"{folder}: there are no pictures here")
 
 # %% ../../nbs/data/labels.ipynb #f15d87fe
 def _pairs(folder: Path, kind: str, suffix: str) -> Iterator[tuple[Path, Path]]:
     """Each picture with its label file. A missing file is an error: it could hide a fire."""
     images, labels = folder / "images", folder / kind
+    if not images.is_dir() or not labels.is_dir():
+        raise LabelError(f"{folder}: expected the folders images/ and {kind}/ here")
     found = {file.with_suffix(file.suffix.lower()): file for file in _files(labels)}
     for image in list_images(images):
         wanted = labels / image.relative_to(images).with_suffix(suffix)
@@ -97,9 +102,18 @@ def format_yolo(boxes: Sequence[Box], names: Sequence[str] = LABELS) -> str:
     return "".join("{} {:.5f} {:.5f} {:.5f} {:.5f}\n".format(*row) for row in rows)
 
 # %% ../../nbs/data/labels.ipynb #829c7504
-def read_yolo(folder: Path, names: Sequence[str | None]) -> list[Sample]:
+def read_yolo(folder: Path | str, names: Sequence[str | None] | Mapping[int, str | None]) -> list[Sample]:
     """Read `images/` and `labels/`. An empty label file is a negative."""
+    if isinstance(names, str):
+        raise TypeError(f"names must list a name for each class id, such as [{names!r}]")
+    if isinstance(names, Mapping):
+        names = [names.get(index) for index in range(max(names) + 1)]
     labels = [name.lower() for name in names if name]
+    if (listing := Path(folder, "labels/classes.txt")).exists():
+        theirs = listing.read_text("utf-8-sig", errors="replace").lower().split("\n")
+        for index, (name, given) in enumerate(zip(map(str.strip, theirs), names, strict=False)):
+            if given and name in labels and name != given.lower():
+                raise LabelError(f"{listing}: class {index} is {name!r} here, but `names` calls it {given!r}")
     return [
         _boxed(image, parse_yolo(file.read_text("utf-8-sig", errors="replace"), names, file), labels)
         for image, file in _pairs(Path(folder), "labels", ".txt")
@@ -114,15 +128,19 @@ def _numbers(element: ElementTree.Element, *paths: str) -> list[float]:
 
 def read_voc(folder: Path, labels: Sequence[str] = LABELS) -> list[Sample]:
     """Read `images/` and `annotations/`. `labels` are the classes that the annotators looked for."""
-    samples = []
+    samples, labels = [], [label.lower() for label in labels]
     for image, file in _pairs(Path(folder), "annotations", ".xml"):
+        with open_image(image) as opened:
+            shown = upright_size(opened)
         with _blame(file):
             root = ElementTree.parse(file).getroot()
             if root.tag != "annotation":
                 raise ValueError(f"expected <annotation>, not <{root.tag}>")
             size = _numbers(root, "size/width", "size/height")
             if min(size) <= 0:  # some tools write 0 for a picture that they did not measure
-                size = list(read_image(image)[1:])
+                size = list(shown)
+            if not math.isclose(size[0] / size[1], shown[0] / shown[1], rel_tol=0.02):
+                raise ValueError("the size is {:g}×{:g}, but the upright picture is {}×{}".format(*size, *shown))
             boxes = []
             for found in root.findall("object"):
                 name = found.findtext("name", "").strip().lower()
@@ -148,17 +166,22 @@ def read_class_folders(folder: Path) -> list[Sample]:
         present = FOLDER_MEANINGS.get(re.sub(r"[\W_]", "", child.name.lower()))
         if present is None:
             raise LabelError(f"{child}: cannot tell what this folder holds; name it fire, nofire, smoke or nosmoke")
-        samples += [Sample(image, dict(present)) for image in list_images(child)]
+        samples += [Sample(image, dict(present)) for image in _files(child) if looks_like_image(image)]
+    if not samples:
+        raise LabelError(f"{folder}: expected pictures in folders such as fire/ and nofire/")
     return samples
 
 # %% ../../nbs/data/labels.ipynb #cbe26573
 def read_mask(path: Path) -> np.ndarray:
     """H×W bool, true on flames."""
-    pixels = read_image(path).pixels
-    marked = (pixels[..., 0] | pixels[..., 1] | pixels[..., 2]) > 0
-    marks = pixels[marked]
+    with open_image(path) as opened:
+        image = ImageOps.exif_transpose(opened)
+        values = np.atleast_3d(np.asarray(image if image.mode.startswith(("I", "F")) else image.convert("RGBA")))
+    cut_out = values.shape[2] == 4 and not values[..., 3].all()
+    marked = values[..., 3] > 0 if cut_out else values[..., :3].max(-1) > 0
+    marks = values[marked]
     if (marks != marks[:1]).any():
-        raise LabelError(f"{path}: a mask must be black plus one value for flames, and this has more")
+        raise LabelError(f"{path}: a mask must be black or transparent plus one value for flames, and this has more")
     return marked
 
 # %% ../../nbs/data/labels.ipynb #34a5bf59

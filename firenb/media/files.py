@@ -57,12 +57,13 @@ def walk(folder: Path, seen: set[Path] | None = None) -> Iterator[Path | MediaEr
     seen.add(folder.resolve())
     try:
         with os.scandir(folder) as listing:
-            entries = sorted((entry.name, entry.is_dir()) for entry in listing if not is_hidden(entry.name))
+            paths = [folder / name for name in sorted(entry.name for entry in listing) if not is_hidden(name)]
+            entries = [(path, path.is_dir()) for path in paths]
     except OSError as error:
         yield MediaError(folder, error)
         return
-    for name, is_folder in entries:
-        yield from walk(folder / name, seen) if is_folder else [folder / name]
+    for path, is_folder in entries:
+        yield from walk(path, seen) if is_folder else [path]
 
 # %% ../../nbs/media/files.ipynb #53c5e0bc
 def expand(source: str) -> list[Path]:
@@ -70,7 +71,7 @@ def expand(source: str) -> list[Path]:
     if os.path.lexists(source):
         return [Path(source)]
     matches = map(Path, sorted(glob.glob(source, recursive=True)))  # noqa: PTH207 - may be absolute
-    return [match for match in matches if not is_hidden(match.name)] or [Path(source)]
+    return [match for match in matches if not any(map(is_hidden, set(match.parts) - set(Path(source).parts)))]
 
 # %% ../../nbs/media/files.ipynb #ef9bc4be
 @contextmanager

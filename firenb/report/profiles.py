@@ -19,6 +19,7 @@ class Profile:
     folder: str
     detector: Recipe
     classifier: Recipe
+    lookout: Recipe  # for small, distant smoke
 
 # %% ../../nbs/report/profiles.ipynb #63f7af80
 SETS = "boxes+skies+photos"
@@ -30,6 +31,15 @@ STANDARD = Profile(
     classifier=Recipe(
         "shufflenet-onfire", SETS, ("fire",), size=192, epochs=40, rate=0.005, augment=Augment(scale=1.6)
     ),
+    lookout=Recipe(
+        "yolov5s-lightweight",
+        "lookout",
+        ("smoke",),
+        size=640,
+        epochs=30,
+        batch=8,
+        augment=Augment(mosaic=0.3, grow=True, scale=1.3, aspect=1.2, degrade=0),
+    ),
 )
 
 # %% ../../nbs/report/profiles.ipynb #98b53339
@@ -37,22 +47,25 @@ DEMO = Profile(
     folder="demo",
     detector=replace(STANDARD.detector, size=128, epochs=10, batch=16),
     classifier=replace(STANDARD.classifier, size=96, epochs=8, batch=16),
+    lookout=replace(STANDARD.lookout, size=128, epochs=3, batch=16),
 )
 
 # %% ../../nbs/report/profiles.ipynb #55db4ad4
+_GHOST_PAPER = Recipe(
+    "yolov5s-lightweight",
+    "boxes:random",
+    size=640,
+    epochs=300,
+    optimiser="adamw",
+    rate=0.001,
+    decay=0.0005,
+    warmup=0.01,
+    augment=Augment(mosaic=1),
+)
 PAPER = Profile(
     folder="paper",
-    detector=Recipe(
-        "yolov5s-lightweight",
-        "boxes:random",
-        size=640,
-        epochs=300,
-        optimiser="adamw",
-        rate=0.001,
-        decay=0.0005,
-        warmup=0.01,
-        augment=Augment(mosaic=1),
-    ),
+    detector=_GHOST_PAPER,
+    lookout=replace(_GHOST_PAPER, data="lookout", labels=("smoke",)),
     classifier=Recipe(
         "shufflenet-onfire",
         "boxes",

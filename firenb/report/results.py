@@ -20,7 +20,8 @@ from ..train.runs import Run
 def score_table(evaluations: Mapping[str, dict[str, Any]], names: Sequence[str]) -> pd.DataFrame:
     """A row for each test set and each of the named scores that it has, with the 95% interval over scenes."""
     rows = [
-        {"set": where, "pictures": evaluation["pictures"], "score": name} | evaluation["scores"][name]
+        {"set": where, "pictures": evaluation["pictures"], "scenes": evaluation["scenes"], "score": name}
+        | evaluation["scores"][name]
         for where, evaluation in evaluations.items()
         for name in names
         if name in evaluation["scores"]

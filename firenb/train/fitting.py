@@ -202,8 +202,13 @@ def fit(recipe: Recipe, splits: Splits, folder: Path, **trainer_options: Any) ->
     """Train by the recipe, going on from the checkpoint in `folder` if there is one."""
     if len(splits.train) < 2:
         raise ValueError(f"{recipe.data} has {len(splits.train)} training pictures, which is too few")
+    seen = {label for sample in splits.train for label, present in sample.present.items() if present}
+    if unseen := [label for label in recipe.labels if label not in seen]:  # the model would always say "no"
+        raise ValueError(f"no training picture shows {unseen[0]!r}; set the recipe's labels from {sorted(seen)}")
     torch.manual_seed(recipe.seed)
     network = build(recipe.model, len(recipe.labels))
+    if recipe.size % network.stride:
+        raise ValueError(f"{recipe.model} needs a size that is a multiple of {network.stride}, not {recipe.size}")
     network.adapt(splits.train, recipe.size)
     if recipe.trunk:
         load_trunk(network, recipe.trunk)

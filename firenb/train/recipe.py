@@ -46,7 +46,7 @@ class Recipe:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Recipe":
-        fields = dict(record, labels=tuple(record["labels"]), augment=Augment(**record["augment"]))
+        fields: dict[str, Any] = dict(record, labels=tuple(record["labels"]), augment=Augment(**record["augment"]))
         fields["thaw"] = tuple(map(tuple, record.get("thaw") or ())) or None
         return cls(**fields)
 
