@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import firenb
+from firenb.data.augment import to_input
+from firenb.data.scenes import make_scene
+from firenb.infer.spec import ModelSpec
+from firenb.models.network import Network
+from firenb.train.export import save_model, to_onnx
+
+
+@pytest.mark.parametrize("name", ["yolov5s", "yolov5s-lightweight"])
+def test_exported_detectors_equal_pytorch(name, tmp_path):
+    torch.manual_seed(0)
+    network = firenb.build(name)
+    images = torch.from_numpy(np.stack([make_scene(seed, 192).pixels[:128] for seed in range(4)]))
+    with torch.no_grad():
+        for _ in range(20):  # gives the batch norms statistics
+            network(to_input(images))
+        expected = network.eval().predict(to_input(images[:1]))
+    spec = ModelSpec(name, ("fire", "smoke"), 192, 128, (0.5, 0.5))
+    model = firenb.load(save_model(to_onnx(network, 192, 128), spec, tmp_path / "model.onnx"))
+    for key, found in zip(expected, model.session.run(list(expected), {"image": images[:1].numpy()}), strict=True):
+        np.testing.assert_allclose(found, expected[key], atol=1e-3, rtol=1e-3)
+
+
+class Redness(Network):
+    """Says fire if the pixels are, in sum, much redder than they are green."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 1, 1, bias=False)
+        self.conv.weight.data = torch.tensor([1, -0.7, -0.9]).view(1, 3, 1, 1)
+
+    def forward(self, images):
+        return self.conv(images).sum((2, 3))
+
+
+def test_a_superpixel_model_gives_a_mask(tmp_path):
+    spec = ModelSpec("redness", ("fire",), 224, 224, (0.5,), superpixels=100)
+    detect = firenb.load(save_model(to_onnx(Redness(), 224, 224), spec, tmp_path / "model.onnx"))
+    scene = make_scene(3, 300, fire=True, smoke=False)
+    result = detect(scene.pixels[:, :280])
+    truth = scene.mask[:, :280]
+    assert result.has_fire and result.boxes is None and result.mask.dtype == bool
+    assert (result.mask & truth).sum() / (result.mask | truth).sum() > 0.7
+
+
+def test_a_network_that_folding_would_change_is_not_exported():
+    class Squares(Redness):
+        def forward(self, images):
+            return self.conv(images.square()).mean((2, 3))
+
+    with pytest.raises(AssertionError):
+        to_onnx(Squares(), 32, 32)

@@ -1,0 +1,99 @@
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torchvision.models import shufflenet_v2_x0_5
+
+import firenb
+from firenb.data.augment import Augment
+from firenb.data.samples import Splits
+from firenb.report.profiles import PAPER
+from firenb.train.fitting import fit
+from firenb.train.recipe import Recipe
+from firenb.train.runs import train
+
+CLASSIFIER = Recipe("shufflenet-onfire", "boxes", ("fire",), size=64, epochs=3, batch=16)
+DETECTOR = Recipe("yolov5s-lightweight", "boxes", size=128, epochs=3, batch=16, augment=Augment(mosaic=0.5))
+
+KILLED_IN_EPOCH_2 = """
+import os, signal, sys, pathlib, lightning
+from firenb.data.augment import Augment
+from firenb.data.corpus import Corpus
+from firenb.train.fitting import fit
+from firenb.train.recipe import Recipe
+
+class Kill(lightning.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 9:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+fit(eval(sys.argv[1]), Corpus(sys.argv[2]).splits("boxes"), pathlib.Path(sys.argv[3]), callbacks=[Kill()])
+"""
+
+
+def without_times(history):
+    return [{name: value for name, value in row.items() if not name.endswith("_s")} for row in history]
+
+
+@pytest.mark.parametrize("recipe", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
+def test_a_killed_run_ends_as_an_unbroken_one(corpus, tmp_path, recipe):
+    command = [sys.executable, "-c", KILLED_IN_EPOCH_2, repr(recipe), corpus.folder, tmp_path / "broken"]
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    assert subprocess.run(command, capture_output=True, env=os.environ | threads).returncode == -signal.SIGKILL
+    (first_epoch,) = torch.load(tmp_path / "broken/checkpoint.ckpt")["progress"][0]
+
+    resumed, unbroken = (fit(recipe, corpus.splits("boxes"), tmp_path / name) for name in ("broken", "unbroken"))
+    assert resumed.history[0]["epoch_s"] == first_epoch["epoch_s"], "the first epoch was trained again"
+    torch.testing.assert_close(
+        without_times(resumed.history), without_times(unbroken.history), equal_nan=True, rtol=0, atol=0
+    )
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
+
+
+def test_a_run_killed_after_its_last_epoch_is_not_trained_again(corpus, tmp_path):
+    first, again = (fit(CLASSIFIER, corpus.splits("boxes"), tmp_path) for _ in range(2))
+    assert [row["epoch_s"] for row in again.history] == [row["epoch_s"] for row in first.history]
+
+
+def test_seeds_differ(corpus, tmp_path):
+    short = replace(CLASSIFIER, epochs=1)
+    runs = [fit(replace(short, seed=seed), corpus.splits("boxes"), tmp_path / str(seed)) for seed in (0, 1)]
+    assert runs[0].history[0]["loss"] != runs[1].history[0]["loss"]
+
+
+def test_a_detector_learns_scenes_and_its_export_scores_alike(corpus, tmp_path):
+    run = train(replace(DETECTOR, epochs=20), corpus.splits("boxes"), tmp_path, precision="32-true")
+    exported = run.scores("val", corpus.read("boxes", "val"))["scores"]["boxes/mAP"]["value"]
+    assert exported > 0.5 and exported == pytest.approx(run.history["val/score"].max(), abs=0.01)
+    assert firenb.load(run.folder).spec.thresholds == tuple(run.record["thresholds"].values())
+    assert run.network().anchors.max() < 128, "the anchors were not fitted"
+
+
+def test_other_data_is_another_run(corpus, tmp_path):
+    samples, recipe = corpus.read("boxes", "train"), replace(CLASSIFIER, epochs=1)
+    runs = [train(recipe, Splits(part, []), tmp_path) for part in (samples[:16], samples[16:32])]
+    assert runs[0].folder != runs[1].folder and runs[0].record["thresholds"] == {"fire": 0.5}
+
+
+def test_the_papers_protocol_trains_only_the_last_layers(corpus, tmp_path):
+    trunk = shufflenet_v2_x0_5().state_dict()
+    save_file(trunk, tmp_path / "trunk.safetensors")
+    recipe = replace(PAPER.classifier, size=64, epochs=2, trunk=str(tmp_path / "trunk.safetensors"))
+    weights = fit(recipe, Splits(corpus.read("boxes", "train"), []), tmp_path).weights
+    changed = {name.split(".")[0] for name, value in trunk.items() if not torch.equal(value, weights[f"body.{name}"])}
+    assert changed == {"conv5", "fc"} and weights["body.conv5.1.running_var"].max() < 1
+
+
+def test_a_detector_refuses_pictures_without_boxes(corpus, tmp_path):
+    with pytest.raises(ValueError, match="has no box labels"):
+        fit(DETECTOR, corpus.splits("boxes+masks"), tmp_path)
+
+
+def test_a_label_that_the_data_never_shows_is_refused(corpus, tmp_path):
+    with pytest.raises(ValueError, match="no training picture shows 'fire'"):
+        fit(DETECTOR, corpus.splits("lookout"), tmp_path)
