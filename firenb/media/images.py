@@ -162,5 +162,5 @@ def looks_like_image(path: Path) -> bool:
 def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     """Stretch to `width` × `height`."""
     if pixels.shape[0] * pixels.shape[1] > 16 * width * height:
-        pixels = cv2.resize(pixels, (2 * width, 2 * height), interpolation=cv2.INTER_LINEAR)
+        pixels = cv2.resize(pixels, (2 * width, 2 * height), interpolation=cv2.INTER_NEAREST_EXACT)
     return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
