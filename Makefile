@@ -5,13 +5,16 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: study redraw lab export lint test test-slow
+.PHONY: study redraw peers lab export lint test test-slow
 
 study: $(READY)
 	$(BIN)/firenb study --profile $(PROFILE)
 
 redraw: $(READY)
 	$(BIN)/firenb study --redraw
+
+# Other people's runtimes, for benchmarks only.
+peers: .peers/.installed
 
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=. \
@@ -33,10 +36,15 @@ test: lint
 	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev_test --n_workers 2
 	$(BIN)/pytest
 
-test-slow: $(READY)
+test-slow: $(READY) peers
 	$(BIN)/pytest -m slow
 
 $(READY): settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[study,dev]'
+	touch $@
+
+.peers/.installed: requirements-peers.txt
+	test -x .peers/bin/python || $(PYTHON) -m venv .peers
+	.peers/bin/python -m pip install --quiet --requirement $<
 	touch $@

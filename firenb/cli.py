@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['app', 'data', 'JsonFlag', 'Threads', 'detect', 'study', 'bench', 'export', 'fetch']
 
-# %% ../nbs/cli.ipynb #64ce44b1
+# %% ../nbs/cli.ipynb #e7801cdc
 import contextlib
 import json
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import cv2
 import typer
@@ -149,13 +149,16 @@ def study(
         for folder in run_study(profile or ("standard" if redraw else "demo"), redraw, out, names or ()):
             _say(str(folder))
 
-# %% ../nbs/cli.ipynb #9c16ed0b
+# %% ../nbs/cli.ipynb #79f57ea9
 @app.command()
 def bench(
     model: Annotated[list[str] | None, Option(help="A model to time; by default all shipped ones.")] = None,
     as_json: JsonFlag = False,
     seconds: Annotated[float, Option(min=0, help="Time to spend on each row.")] = 4,
     provider: Annotated[list[str] | None, Option(help="An ONNX Runtime provider.")] = None,
+    precision: Annotated[
+        Literal["fp32", "fp16", "int8"], Option(help="Of our model; peers stay as they are.")
+    ] = "fp32",
     threads: Threads = 1,
 ) -> None:
     """Time models beside their peers: array in, answer out."""
@@ -163,22 +166,39 @@ def bench(
 
     with _exit_on(2, OSError, ValueError):
         for name in model or shipped_models():
-            for row in benchmarks.bench(name, seconds, threads, provider or ()):
+            for row in benchmarks.bench(name, seconds, threads, provider or (), precision):
                 peer = "   {peer}: {peer_ms:.2f} ms   {speedup:.1f}× as fast" if "peer" in row else ""
                 _say(json.dumps(row) if as_json else ("{model:20} {case:16} {ms:7.2f} ms" + peer).format(**row))
 
-# %% ../nbs/cli.ipynb #993395ca
+# %% ../nbs/cli.ipynb #8f9f0fd4
 @app.command()
 def export(
     model: Annotated[str, Argument(help="A run's folder, or a shipped model's name.")],
     file: Annotated[Path, Argument(help="The ONNX file to make. It must not exist.")],
+    int8: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, metavar="PICTURES", help="Quantise, for a folder of typical pictures."),
+    ] = None,
+    fp16: Annotated[bool, Option("--fp16", help="Halve the precision, for a GPU.")] = False,
 ) -> None:
     """Save a model as one ONNX file, with its labels and thresholds."""
     with _exit_on(2, OSError, ValueError):
         if file.exists():
             raise FileExistsError(f"{file} exists already")
-        with replacing(file) as temporary:
-            shutil.copyfile(load(model).path, temporary)
+        if int8 and fp16:
+            raise ValueError("choose one of --int8 and --fp16")
+        if int8:
+            from firenb.data.labels import list_images
+            from firenb.train.precision import to_int8
+
+            to_int8(load(model), list_images(int8), file)
+        elif fp16:
+            from firenb.train.precision import to_float16
+
+            to_float16(load(model), file)
+        else:
+            with replacing(file) as temporary:
+                shutil.copyfile(load(model).path, temporary)
 
 # %% ../nbs/cli.ipynb #566b93ba
 @data.command()

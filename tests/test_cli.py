@@ -99,3 +99,14 @@ def test_a_name_outside_the_terminals_encoding_is_escaped(folder):
     (folder / "north/a.jpg").rename(folder / "north/火.jpg")
     ran = run_firenb("detect", folder / "north", env={"PYTHONIOENCODING": "cp1252"})
     assert ran.returncode == 0 and "\\u706b.jpg" in ran.stdout
+
+
+@pytest.mark.parametrize("options", [["--fp16"], ["--int8", "pictures"]], ids=["fp16", "int8"])
+def test_export_in_lower_precision(tmp_path, pixels, options):
+    (tmp_path / "pictures").mkdir()
+    Image.fromarray(pixels).save(tmp_path / "pictures/a.png")
+    ran = run_firenb("export", "shufflenet-onfire", "small.onnx", *options, cwd=tmp_path)
+    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
+    small, full = firenb.load(tmp_path / "small.onnx"), firenb.load("shufflenet-onfire")
+    assert small.path.stat().st_size < full.path.stat().st_size
+    assert small(pixels).fire == pytest.approx(full(pixels).fire, abs=0.1)

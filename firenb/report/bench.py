@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FRAME_SIZES', 'authors_pipeline', 'bench', 'bench_shipped', 'bench_training']
 
-# %% ../../nbs/report/bench.ipynb #59864750
+# %% ../../nbs/report/bench.ipynb #d378feab
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +33,7 @@ from ..models.shufflenet import ShuffleNet
 from .study import Study
 from ..train.export import save_model, to_onnx
 from ..train.fitting import fit
+from ..train.precision import to_float16, to_int8
 from ..train.recipe import Recipe
 from ..train.speedups import best_precision
 
@@ -59,15 +60,21 @@ def _peer(model: Predictor, folder: Path, **options: Any) -> dict[str, Callable[
         return {"yolov5s": load(save_model(graph, replace(spec, name="yolov5s"), folder / "peer.onnx"), **options)}
     return {}
 
-# %% ../../nbs/report/bench.ipynb #a3fe57a5
+# %% ../../nbs/report/bench.ipynb #d6441ece
 FRAME_SIZES = ((320, 240), (640, 480), (1280, 720), (1920, 1080))
 
 
-def bench(name: str, seconds: float = 4, threads: int = 1, providers: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+def bench(
+    name: str, seconds: float = 4, threads: int = 1, providers: Sequence[str] = (), precision: str = "fp32"
+) -> Iterator[dict[str, Any]]:
     """A row for each frame size, taking `seconds` each, and one for a cold `firenb detect` on a 640×480 JPEG."""
     model, scene = load(name, threads=threads, providers=providers), make_scene(3, 512, True, True).pixels
     with thread_limit(threads), tempfile.TemporaryDirectory() as folder:
         peer = _peer(model, Path(folder), threads=threads, providers=providers)
+        if precision != "fp32":
+            path, name = Path(folder, "lower.onnx"), f"{name}, {precision}"
+            path = to_int8(model, [scene], path) if precision == "int8" else to_float16(model, path)
+            model = load(path, threads=threads, providers=providers)
         for width, height in FRAME_SIZES:
             frame = cv2.resize(scene, (width, height))
             calls = {key: partial(call, frame) for key, call in peer.items()}
@@ -79,7 +86,8 @@ def bench(name: str, seconds: float = 4, threads: int = 1, providers: Sequence[s
                 row |= {"speedup": middle, "speedup_q1": low, "speedup_q3": high}
             yield row
         Image.fromarray(scene).resize((640, 480)).save(picture := f"{folder}/frame.jpg")
-        start = cold_start(["-m", "firenb.cli", "detect", picture, "--model", name, "--threads", str(threads)])
+        options = ["--model", str(model.path), "--threads", str(threads)]
+        start = cold_start(["-m", "firenb.cli", "detect", picture, *options])
         yield {"model": name, "case": "cold start", "ms": round(1000 * start)}
 
 # %% ../../nbs/report/bench.ipynb #ecf819c8

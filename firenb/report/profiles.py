@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ..data.augment import Augment
 from ..train.recipe import Recipe
 
-# %% ../../nbs/report/profiles.ipynb #f652ecc5
+# %% ../../nbs/report/profiles.ipynb #35848d32
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -20,8 +20,10 @@ class Profile:
     detector: Recipe
     classifier: Recipe
     lookout: Recipe  # for small, distant smoke
+    comparison: Recipe  # shared by the Ghost paper's four networks
+    timing_size: int = 640  # of the pictures on which those are timed
 
-# %% ../../nbs/report/profiles.ipynb #63f7af80
+# %% ../../nbs/report/profiles.ipynb #11e9d92d
 SETS = "boxes+skies+photos"
 STANDARD = Profile(
     folder="",
@@ -40,17 +42,20 @@ STANDARD = Profile(
         batch=8,
         augment=Augment(mosaic=0.3, grow=True, scale=1.3, aspect=1.2, degrade=0),
     ),
+    comparison=Recipe("yolov5s-lightweight", "boxes", size=320, epochs=15, augment=Augment(mosaic=0.7)),
 )
 
-# %% ../../nbs/report/profiles.ipynb #98b53339
+# %% ../../nbs/report/profiles.ipynb #f055be40
 DEMO = Profile(
     folder="demo",
     detector=replace(STANDARD.detector, size=128, epochs=10, batch=16),
     classifier=replace(STANDARD.classifier, size=96, epochs=8, batch=16),
     lookout=replace(STANDARD.lookout, size=128, epochs=3, batch=16),
+    comparison=replace(STANDARD.comparison, size=64, epochs=3),
+    timing_size=64,
 )
 
-# %% ../../nbs/report/profiles.ipynb #55db4ad4
+# %% ../../nbs/report/profiles.ipynb #528e3351
 _GHOST_PAPER = Recipe(
     "yolov5s-lightweight",
     "boxes:random",
@@ -65,6 +70,7 @@ _GHOST_PAPER = Recipe(
 PAPER = Profile(
     folder="paper",
     detector=_GHOST_PAPER,
+    comparison=_GHOST_PAPER,
     lookout=replace(_GHOST_PAPER, data="lookout", labels=("smoke",)),
     classifier=Recipe(
         "shufflenet-onfire",

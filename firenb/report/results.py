@@ -43,9 +43,14 @@ def run_table(runs: Sequence[Run]) -> pd.DataFrame:
         )
     return pd.DataFrame(rows)
 
-# %% ../../nbs/report/results.ipynb #f7e7146c
-def plot_history(histories: Mapping[str, pd.DataFrame], panels: Mapping[str, str]) -> Plot:
-    """A line for each history in each panel. `panels` maps a column to its axis label; absent columns are left out."""
+# %% ../../nbs/report/results.ipynb #224c0812
+def plot_history(
+    histories: Mapping[str, pd.DataFrame], panels: Mapping[str, str], seeds: Sequence[pd.DataFrame] = ()
+) -> Plot:
+    """A line for each history in each panel, and a band over the range of `seeds`.
+
+    `panels` maps a column to its axis label; absent columns are left out.
+    """
     panels = {column: label for column, label in panels.items() if all(column in each for each in histories.values())}
     with style():
         figure = Plot(figsize=(2.7 * len(panels), 2.7))
@@ -54,9 +59,13 @@ def plot_history(histories: Mapping[str, pd.DataFrame], panels: Mapping[str, str
         ):
             for name, history in histories.items():
                 axis.plot(history[column], label=name)
+            if seeds:
+                spread = pd.concat([each[column] for each in seeds], axis=1)
+                band = spread.index, spread.min(axis=1), spread.max(axis=1)
+                axis.fill_between(*band, color="#cccccc", lw=0, label=f"range of {len(seeds)} seeds")
             axis.set(xlabel="epoch", ylabel=label)
             axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        figure.legend(*axis.get_legend_handles_labels(), loc="outside upper center", ncols=len(histories))
+        figure.legend(*axis.get_legend_handles_labels(), loc="outside upper center", ncols=len(histories) + 1)
     return figure
 
 # %% ../../nbs/report/results.ipynb #ee1ef033

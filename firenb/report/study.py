@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEMO_MARK', 'report_folder', 'Study']
 
-# %% ../../nbs/report/study.ipynb #510476d2
+# %% ../../nbs/report/study.ipynb #9dbe699a
 import hashlib
 import json
 from collections.abc import Callable, Iterable
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from PIL import Image
 
 from ..data.corpus import Corpus
 from ..data.places import cache_folder, project_root
@@ -35,7 +36,7 @@ def report_folder(profile: str, out: str | Path | None = None) -> Path:
         raise ValueError(f"there is no profile {profile!r}; choose from {', '.join(PROFILES)}")
     return project_root() / (out or "reports") / PROFILES[profile].folder
 
-# %% ../../nbs/report/study.ipynb #da9f2c3e
+# %% ../../nbs/report/study.ipynb #1e8e51ee
 class Study:
     """One study notebook's experiments, under one profile."""
 
@@ -81,6 +82,17 @@ class Study:
         with replacing(self.folder / f"{name}.png") as file:
             file.write_bytes(figure.png())
         return figure
+
+    def photo(self, name: str, make: Callable[[], Image.Image]) -> str:
+        """Save a figure that shows corpus pictures in `photos/`, which git ignores, and say where it is.
+
+        It is not returned, so that it cannot end up in a notebook's output.
+        """
+        if self.redraw:
+            return f"{name} needs the pictures, so a redraw leaves it out"
+        with replacing(self.folder / "photos" / f"{name}.png") as file:
+            make().save(file, "PNG")
+        return f"photos/{name}.png"
 
     def _newest(self, pattern: str) -> Path:
         found = sorted((self.folder / "runs").glob(pattern))
