@@ -170,10 +170,10 @@ def bench(
                 peer = "   {peer}: {peer_ms:.2f} ms   {speedup:.1f}× as fast" if "peer" in row else ""
                 _say(json.dumps(row) if as_json else ("{model:20} {case:16} {ms:7.2f} ms" + peer).format(**row))
 
-# %% ../nbs/cli.ipynb #8f9f0fd4
+# %% ../nbs/cli.ipynb #5d4e8496
 @app.command()
 def export(
-    model: Annotated[str, Argument(help="A run's folder, or a shipped model's name.")],
+    model: Annotated[str, Argument(help="A run's folder, a shipped model's name, or the OnFire authors' weights.")],
     file: Annotated[Path, Argument(help="The ONNX file to make. It must not exist.")],
     int8: Annotated[
         Path | None,
@@ -187,7 +187,11 @@ def export(
             raise FileExistsError(f"{file} exists already")
         if int8 and fp16:
             raise ValueError("choose one of --int8 and --fp16")
-        if int8:
+        if model.lower().endswith((".pt", ".pth")) and not (int8 or fp16):
+            from firenb.train.authors import convert_authors
+
+            convert_authors(Path(model), file)
+        elif int8:
             from firenb.data.labels import list_images
             from firenb.train.precision import to_int8
 

@@ -3,14 +3,17 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
+import timm
 import torch
 from safetensors.torch import save_file
 from torchvision.models import shufflenet_v2_x0_5
 
 import firenb
 from firenb.data.augment import Augment
+from firenb.data.regions import Regions
 from firenb.data.samples import Splits
 from firenb.report.profiles import PAPER
 from firenb.train.fitting import fit
@@ -97,3 +100,39 @@ def test_a_detector_refuses_pictures_without_boxes(corpus, tmp_path):
 def test_a_label_that_the_data_never_shows_is_refused(corpus, tmp_path):
     with pytest.raises(ValueError, match="no training picture shows 'fire'"):
         fit(DETECTOR, corpus.splits("lookout"), tmp_path)
+
+
+def test_cached_features_train_as_the_whole_network_does(corpus, tmp_path):
+    recipe, splits = replace(PAPER.classifier, size=64, epochs=2, rate=0.1, trunk=None), corpus.splits("boxes")
+    cached = fit(recipe, splits, tmp_path / "cached", precision="32-true")
+    with mock.patch("firenb.train.fitting.frozen_stages", return_value=0):
+        whole = fit(recipe, splits, tmp_path / "whole", precision="32-true")
+    torch.testing.assert_close(cached.weights, whole.weights, atol=1e-4, rtol=1e-3)
+    assert [row["loss"] for row in cached.history] == pytest.approx([row["loss"] for row in whole.history], rel=1e-3)
+
+
+def test_a_distilled_trunk_is_pruned_step_by_step(corpus, tmp_path):
+    splits, short = corpus.splits("boxes"), replace(CLASSIFIER, epochs=1, pictures=32)
+    with mock.patch("timm.create_model", return_value=timm.create_model("resnet10t")):
+        trunk = train(replace(short, model="shufflenet-v07", imitate="resnet10t"), splits, tmp_path)
+    assert trunk.record["data"]["train"] == 32
+    with pytest.raises(FileNotFoundError):
+        firenb.load(trunk.folder)
+
+    def last_filters(**settings):
+        recipe = replace(short, thaw=(("body.fc",),), start=trunk.folder.name, **settings)
+        return fit(recipe, splits, tmp_path / recipe.key, tmp_path).weights["body.conv5.0.weight"]
+
+    wide = trunk.network().body.conv5[0].weight.flatten(1).norm(dim=1)
+    ranked, drawn = (each.flatten(1).norm(dim=1) for each in (last_filters(), last_filters(prune="random")))
+    torch.testing.assert_close(ranked.sort().values, wide.sort().values[-64:])
+    assert len(drawn) == 64 and drawn.sum() < ranked.sum()
+
+
+def test_a_superpixel_model_learns_from_masks_and_finds_flames(corpus, tmp_path):
+    regions = Regions(samples=600, count=30, window=32, surround=0.4)
+    recipe = replace(CLASSIFIER, data="masks", size=96, epochs=5, rate=0.01, regions=regions)
+    run = train(recipe, corpus.splits("masks"), tmp_path)
+    scores = run.scores("masks", corpus.read("masks", "test"))["scores"]
+    assert scores["mask/IoU"]["value"] > 0.5 and scores["regions/balanced"]["value"] > 0.8
+    assert run.recipe == recipe and run.model().spec.window == 32

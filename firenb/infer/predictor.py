@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'RUN_MODEL', 'Provider', 'shipped_models', 'find_model', 'open_session', 'Predictor', 'load']
 
-# %% ../../nbs/infer/predictor.ipynb #5cebf956
+# %% ../../nbs/infer/predictor.ipynb #c063c635
 import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -16,6 +16,7 @@ import numpy as np
 
 from .result import Result, interpret
 from .spec import METADATA_KEY, ModelSpec
+from .superpixels import isolate, segment
 from ..media.frames import read_frames
 from ..media.images import ImageLike, Picture, read_image, resize
 
@@ -33,13 +34,15 @@ def shipped_models() -> dict[str, Path]:
     package = Path(str(resources.files("firenb")))
     return {file.stem: file for file in sorted(package.glob("weights/*.onnx"))}
 
-# %% ../../nbs/infer/predictor.ipynb #d8528d16
+# %% ../../nbs/infer/predictor.ipynb #3ce45928
 def find_model(model: str | os.PathLike[str]) -> Path:
     """The ONNX file that a shipped name, a run's folder or a path stands for."""
     shipped = shipped_models()
     if isinstance(model, str) and model in shipped:
         return shipped[model]
     path = Path(model) / RUN_MODEL if Path(model).is_dir() else Path(model)
+    if path.suffix.lower() in (".pt", ".pth"):
+        raise ValueError(f"{path} is a PyTorch file. If it is the OnFire authors', `firenb export` converts it.")
     if not path.is_file():
         raise FileNotFoundError(f"there is no model at {path}; the shipped models are {', '.join(shipped)}")
     return path
@@ -63,7 +66,7 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     except Exception as error:  # its errors share no narrower base
         raise ValueError(f"{path} is not an ONNX model that can be run: {error}") from error
 
-# %% ../../nbs/infer/predictor.ipynb #4e206694
+# %% ../../nbs/infer/predictor.ipynb #58ffbe21
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -99,11 +102,11 @@ class Predictor:
         pixels = resize(picture.pixels, self.spec.width, self.spec.height)
         if not self.spec.superpixels:
             return interpret(self._run(pixels), self.spec, picture, confidence)
-        from firenb.infer.superpixels import localise  # scikit-image is slow to import
-
-        chances = localise(pixels, lambda region: self._run(region)["verdict"][0], self.spec.superpixels)
-        result = interpret({"verdict": chances.max()[None]}, self.spec, picture)
-        result.coarse_mask = chances >= self.spec.thresholds[0]
+        segments = segment(pixels, self.spec.superpixels)
+        views = isolate(pixels, segments, self.spec.window, self.spec.surround)
+        chances = np.array([self._run(view)["verdict"][0] for view in views])
+        result = interpret({"verdict": chances.max()[None], "flames": chances[segments]}, self.spec, picture)
+        result.regions = segments
         return result
 
     def __repr__(self) -> str:

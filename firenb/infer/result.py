@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'interpret']
 
-# %% ../../nbs/infer/result.ipynb #b199bf76
+# %% ../../nbs/infer/result.ipynb #26e68fbb
 import io
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +16,14 @@ from PIL import Image
 
 from .boxes import suppress
 from .spec import ModelSpec
-from ..media.drawing import draw_boxes, draw_caption, draw_mask
+from ..media.drawing import draw_boxes, draw_caption, draw_mask, draw_regions
 from ..media.images import Picture, resize
 
 # %% ../../nbs/infer/result.ipynb #da8507b8
 def _stretch(mask: np.ndarray, width: int, height: int) -> np.ndarray:
     return cv2.resize(mask.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
 
-# %% ../../nbs/infer/result.ipynb #9d1efe70
+# %% ../../nbs/infer/result.ipynb #4b376350
 @dataclass(eq=False, repr=False)
 class Result:
     """Verdicts, boxes and a flame mask for one picture, in the pixels of the upright input."""
@@ -38,6 +38,8 @@ class Result:
     source: str | None = None
     frame: int | None = None
     time: float | None = None  # seconds into a video
+    flames: np.ndarray | None = None  # each pixel's probability, from which `coarse_mask` is cut
+    regions: np.ndarray | None = None  # each pixel's superpixel, likewise at the network's resolution
 
     @property
     def width(self) -> int:
@@ -92,7 +94,9 @@ class Result:
         """An annotated copy of the picture, or of `pixels`: the same picture at another size."""
         canvas = np.array(self.picture.pixels if pixels is None else pixels, order="C")
         height, width = canvas.shape[:2]
-        if self.coarse_mask is not None:
+        if self.coarse_mask is not None and self.regions is not None:
+            draw_regions(canvas, self.regions, self.coarse_mask)
+        elif self.coarse_mask is not None:
             draw_mask(canvas, _stretch(self.coarse_mask, width, height))
         if self.boxes is not None and self.labels is not None:
             scale = np.tile([width / self.width, height / self.height], 2)
@@ -114,7 +118,7 @@ class Result:
         Image.fromarray(self.draw(small)).save(buffer, "JPEG", quality=85)
         return buffer.getvalue()
 
-# %% ../../nbs/infer/result.ipynb #627a54b5
+# %% ../../nbs/infer/result.ipynb #c25ee031
 def interpret(
     outputs: dict[str, np.ndarray], spec: ModelSpec, picture: Picture, confidence: float | None = None
 ) -> Result:
@@ -125,6 +129,9 @@ def interpret(
         raise FloatingPointError(f"{spec.name} gave {chances}, which are not probabilities: the model is damaged")
     verdicts = [chance >= threshold for chance, threshold in zip(chances, spec.thresholds, strict=True)]
     result = Result(picture, *(dict(zip(spec.labels, values, strict=True)) for values in (chances, verdicts)))  # type: ignore[arg-type]
+    if (flames := outputs.get("flames")) is not None:
+        cut = spec.thresholds[0] if spec.mask_threshold is None else spec.mask_threshold
+        result.flames, result.coarse_mask = flames, (flames >= cut) & result.verdicts["fire"]
     if by_label is not None:
         boxes = outputs["boxes"].clip(0, 1)
         cuts = spec.thresholds if confidence is None else [confidence] * len(by_label)

@@ -10,8 +10,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-# %% ../../nbs/infer/spec.ipynb #bc53e5b7
-MODEL_FORMAT = 1
+# %% ../../nbs/infer/spec.ipynb #7ba27ae0
+MODEL_FORMAT = 2  # 1 has no `window`, `surround` or `mask_threshold`, and means their defaults
 METADATA_KEY = "firenb"
 
 
@@ -21,7 +21,7 @@ def check_format(record: dict[str, Any], newest: int, what: object) -> dict[str,
         raise ValueError(f"{what} has format {record['format']}, and this firenb reads up to {newest}: upgrade it")
     return {key: value for key, value in record.items() if key != "format"}
 
-# %% ../../nbs/infer/spec.ipynb #d7746987
+# %% ../../nbs/infer/spec.ipynb #a3905e4d
 @dataclass(frozen=True)
 class ModelSpec:
     """What is needed, beyond the graph, to run a model."""
@@ -33,6 +33,9 @@ class ModelSpec:
     thresholds: tuple[float, ...]  # one a label: the probability from which the verdict is "yes"
     superpixels: int | None = None  # if set, the graph judges about this many SLIC regions, one at a time
     origin: dict[str, Any] = field(default_factory=dict)  # the run that made the weights
+    window: int | None = None  # the graph sees a square of this side around a region, not the whole picture
+    surround: float = 0.0  # the brightness left to the pixels around a region
+    mask_threshold: float | None = None  # from which a pixel is flame; by default, the first of `thresholds`
 
     def to_json(self) -> str:
         return json.dumps({"format": MODEL_FORMAT, **asdict(self)})

@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = ['PRUNED_FILTERS', 'ShuffleNet']
 
-# %% ../../nbs/models/shufflenet.ipynb #61609a0c
+# %% ../../nbs/models/shufflenet.ipynb #2cfd87d4
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchvision.models import ShuffleNetV2
@@ -16,7 +19,7 @@ from .network import Network
 PRUNED_FILTERS = {f"shufflenet-v{step:02}": count for step, count in enumerate([*range(128, 897, 128), 960, 992], 1)}
 PRUNED_FILTERS["shufflenet-onfire"] = PRUNED_FILTERS["shufflenet-v08"]
 
-# %% ../../nbs/models/shufflenet.ipynb #cdc1e65c
+# %% ../../nbs/models/shufflenet.ipynb #3647e2d0
 class ShuffleNet(Network):
     """ShuffleNetV2 at half width, with `filters` in its last convolution."""
 
@@ -31,6 +34,12 @@ class ShuffleNet(Network):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body((x - self.mean) / self.std)
+
+    def stages(self) -> dict[str, Callable[[Any], Any]]:
+        return {f"body.{name}": layer for name, layer in self.body.named_children()} | {
+            "body.conv1": lambda x: self.body.conv1((x - self.mean) / self.std),
+            "body.fc": lambda x: self.body.fc(x.mean((2, 3))),
+        }
 
     def fold_for_export(self) -> None:
         stem, cell = self.body.conv1, self.body.stage2[0]

@@ -70,22 +70,24 @@ def paired_gaps(evaluations: Mapping[str, Evaluation], pairs: Sequence[tuple[str
         for (old, new), value, (low, high) in zip(pairs, values.values(), intervals.values(), strict=True)
     ]
 
-# %% ../../nbs/report/ghost_comparison.ipynb #a355fabf
-def gap_table(study: Study, runs: Sequence[Run], seed_range: float) -> pd.DataFrame:
-    """What each of the paper's steps gains, and all three together."""
-    names = [run.recipe.model for run in runs]
+# %% ../../nbs/report/ghost_comparison.ipynb #10865ed8
+def gap_table(study: Study, runs: Mapping[str, Run], seed_range: float) -> pd.DataFrame:
+    """What each run gains on the one before it, and the last on the first."""
+    names = list(runs)
 
     def measure() -> dict[str, Any]:
-        test = study.corpus.read(runs[0].recipe.data, "test")
-        evaluations = {run.recipe.model: evaluate(run.model(), test) for run in runs}
+        test = study.corpus.read(runs[names[0]].recipe.data, "test")
+        evaluations = {name: evaluate(run.model(), test) for name, run in runs.items()}
         return {"rows": paired_gaps(evaluations, [*pairwise(names), (names[0], names[-1])])}
 
-    table = pd.DataFrame(study.measure("gaps", [run.folder.name for run in runs], measure)["rows"])
+    folders = [run.folder.name for run in runs.values()]
+    table = pd.DataFrame(study.measure(f"gaps-{runs[names[-1]].recipe.key}", folders, measure)["rows"])
     clear = (table["low"] * table["high"] > 0) & (table["gain"].abs() > seed_range)
     table["seed range"] = seed_range
     table["verdict"] = np.where(clear, np.where(table["gain"] > 0, "better", "worse"), "within noise")
-    table["paper gain"] = table["to"].map(PAPER_TABLE3["paper mAP"]) - table["from"].map(PAPER_TABLE3["paper mAP"])
-    return table.round(4)
+    papers = PAPER_TABLE3["paper mAP"]
+    table["paper gain"] = table["to"].map(papers) - table["from"].map(papers)
+    return table.dropna(axis=1, how="all").round(4)
 
 # %% ../../nbs/report/ghost_comparison.ipynb #f25df7a0
 def plot_table3(table: pd.DataFrame, seeds: pd.DataFrame) -> Plot:

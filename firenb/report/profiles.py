@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['SETS', 'STANDARD', 'DEMO', 'PAPER', 'PROFILES', 'Profile']
 
-# %% ../../nbs/report/profiles.ipynb #45f464e0
+# %% ../../nbs/report/profiles.ipynb #27d76d4d
 from dataclasses import dataclass, replace
 
-from ..data.augment import Augment
+from ..data.augment import PLAIN, Augment
+from ..data.regions import Regions
 from ..train.recipe import Recipe
 
-# %% ../../nbs/report/profiles.ipynb #35848d32
+# %% ../../nbs/report/profiles.ipynb #b67a3edc
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -21,9 +22,11 @@ class Profile:
     classifier: Recipe
     lookout: Recipe  # for small, distant smoke
     comparison: Recipe  # shared by the Ghost paper's four networks
-    timing_size: int = 640  # of the pictures on which those are timed
+    powers: Recipe  # shared by the three powers of Alpha-IoU
+    localiser: Recipe  # the shipped superpixel model
+    timing_size: int = 640  # at which the four networks are timed
 
-# %% ../../nbs/report/profiles.ipynb #11e9d92d
+# %% ../../nbs/report/profiles.ipynb #2beec288
 SETS = "boxes+skies+photos"
 STANDARD = Profile(
     folder="",
@@ -43,19 +46,33 @@ STANDARD = Profile(
         augment=Augment(mosaic=0.3, grow=True, scale=1.3, aspect=1.2, degrade=0),
     ),
     comparison=Recipe("yolov5s-lightweight", "boxes", size=320, epochs=15, augment=Augment(mosaic=0.7)),
+    powers=Recipe("yolov5s-lightweight", "boxes", size=192, epochs=10, augment=Augment(mosaic=0.7)),
+    localiser=Recipe(
+        "shufflenet-onfire",
+        f"masks+{SETS}",
+        ("fire",),
+        size=224,
+        epochs=8,
+        batch=128,
+        rate=0.005,
+        augment=Augment(scale=1, aspect=1, colour=1.25, degrade=0),
+        regions=Regions(samples=40_000, window=64, surround=0.4),
+    ),
 )
 
-# %% ../../nbs/report/profiles.ipynb #f055be40
+# %% ../../nbs/report/profiles.ipynb #0bbd6842
 DEMO = Profile(
     folder="demo",
     detector=replace(STANDARD.detector, size=128, epochs=10, batch=16),
     classifier=replace(STANDARD.classifier, size=96, epochs=8, batch=16),
     lookout=replace(STANDARD.lookout, size=128, epochs=3, batch=16),
     comparison=replace(STANDARD.comparison, size=64, epochs=3),
+    powers=replace(STANDARD.powers, size=64, epochs=3),
+    localiser=replace(STANDARD.localiser, data="masks", size=96, epochs=3, batch=32, regions=Regions(800, 20, 32, 0.4)),
     timing_size=64,
 )
 
-# %% ../../nbs/report/profiles.ipynb #528e3351
+# %% ../../nbs/report/profiles.ipynb #565e4b98
 _GHOST_PAPER = Recipe(
     "yolov5s-lightweight",
     "boxes:random",
@@ -67,27 +84,30 @@ _GHOST_PAPER = Recipe(
     warmup=0.01,
     augment=Augment(mosaic=1),
 )
+_ONFIRE_PAPER = Recipe(
+    "shufflenet-onfire",
+    "boxes",
+    ("fire",),
+    size=224,
+    epochs=40,
+    optimiser="sgd",
+    rate=0.0005,
+    decay=0,
+    warmup=0,
+    final_rate=1,
+    average=0,
+    augment=PLAIN,
+    trunk="imagenet",
+    thaw=(("body.fc",), ("body.conv5", "body.fc")),
+)
 PAPER = Profile(
     folder="paper",
     detector=_GHOST_PAPER,
     comparison=_GHOST_PAPER,
+    powers=_GHOST_PAPER,
     lookout=replace(_GHOST_PAPER, data="lookout", labels=("smoke",)),
-    classifier=Recipe(
-        "shufflenet-onfire",
-        "boxes",
-        ("fire",),
-        size=224,
-        epochs=40,
-        optimiser="sgd",
-        rate=0.0005,
-        decay=0,
-        warmup=0,
-        final_rate=1,
-        average=0,
-        augment=Augment(scale=1, aspect=1, flip=0, colour=1, degrade=0),
-        trunk="imagenet",
-        thaw=(("body.fc",), ("body.conv5", "body.fc")),
-    ),
+    classifier=_ONFIRE_PAPER,
+    localiser=replace(_ONFIRE_PAPER, data="masks", regions=Regions(samples=54_856 + 167_400)),
 )
 
 PROFILES = {"demo": DEMO, "standard": STANDARD, "paper": PAPER}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CALIBRATION_PICTURES', 'to_int8', 'to_float16']
 
-# %% ../../nbs/train/precision.ipynb #530a3278
+# %% ../../nbs/train/precision.ipynb #ff8b259e
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from typing import Any
 import onnx
 
 from ..infer.predictor import Predictor
+from ..infer.superpixels import isolate, region_means, segment
 from ..media.images import ImageLike, read_image, resize
 from .export import save_model
 from .fitting import quiet
@@ -32,7 +33,7 @@ def _trunk(graph: onnx.GraphProto) -> list[str]:
     between = after & before
     return [node.name for node in graph.node if between.intersection(node.output)]
 
-# %% ../../nbs/train/precision.ipynb #65320781
+# %% ../../nbs/train/precision.ipynb #72e843b8
 CALIBRATION_PICTURES = 100  # at most; more change little
 
 
@@ -42,6 +43,11 @@ class _Calibration:
             raise ValueError("int8 needs some pictures to calibrate on")
         size, step = (model.spec.width, model.spec.height), -(-len(pictures) // CALIBRATION_PICTURES)
         self.frames = [resize(read_image(picture, max(size)).pixels, *size) for picture in pictures[::step]]
+        if (spec := model.spec).superpixels:  # the graph sees regions: by turns, a picture's reddest and its first
+            for index, frame in enumerate(self.frames):
+                segments = segment(frame, spec.superpixels)
+                region = region_means(frame[..., 0], segments).argmax() if index % 2 == 0 else 0
+                (self.frames[index],) = isolate(frame, segments, spec.window, spec.surround, [int(region)])
 
     def get_next(self) -> dict[str, Any] | None:
         return {"image": self.frames.pop()[None]} if self.frames else None

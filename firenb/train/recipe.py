@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Recipe']
 
-# %% ../../nbs/train/recipe.ipynb #6bbfaa98
+# %% ../../nbs/train/recipe.ipynb #904c5035
 import hashlib
 import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ..data.augment import Augment
+from ..data.regions import Regions
 from ..data.samples import LABELS
 
-# %% ../../nbs/train/recipe.ipynb #5f1fbbb8
+# %% ../../nbs/train/recipe.ipynb #f23b7a69
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -34,12 +35,21 @@ class Recipe:
     average: float = 0.998  # the most that the moving average keeps of itself at a step; 0 for none
     iou_power: float = 1.0  # Alpha-IoU's exponent on CIoU
     augment: Augment = Augment()
-    trunk: str | None = None  # pretrained weights to start from
+    pictures: int | None = None  # train on no more than this many
+    regions: Regions | None = None  # learn to judge superpixels, not frames
+    trunk: str | None = None  # weights for all but the last layer; `train/transfer` lists the sources
+    start: str | None = None  # weights for every layer
+    prune: Literal["random"] | None = None  # which filters to drop from wider weights; by default the weakest
+    imitate: str | None = None  # a timm model to distil into the trunk, in place of learning the labels
     thaw: tuple[tuple[str, ...], ...] | None = None  # the only modules that learn, in each equal part of the epochs
 
     def __post_init__(self) -> None:
         if min(self.size, self.epochs, self.batch, len(self.labels)) < 1:
             raise ValueError("size, epochs, batch and the number of labels must each be at least 1")
+        if self.trunk and self.start:
+            raise ValueError("a recipe takes its first weights from `trunk` or from `start`, not both")
+        if self.regions and self.labels != ("fire",):
+            raise ValueError("masks show only flames, so a superpixel recipe needs labels=('fire',)")
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self, dict_factory=lambda fields: {key: value for key, value in fields if value is not None})
@@ -48,6 +58,7 @@ class Recipe:
     def from_dict(cls, record: dict[str, Any]) -> "Recipe":
         fields: dict[str, Any] = dict(record, labels=tuple(record["labels"]), augment=Augment(**record["augment"]))
         fields["thaw"] = tuple(map(tuple, record.get("thaw") or ())) or None
+        fields["regions"] = Regions(**record["regions"]) if "regions" in record else None
         return cls(**fields)
 
     @property
