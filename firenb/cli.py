@@ -149,7 +149,7 @@ def study(
         for folder in run_study(profile or ("standard" if redraw else "demo"), redraw, out, names or ()):
             _say(str(folder))
 
-# %% ../nbs/cli.ipynb #79f57ea9
+# %% ../nbs/cli.ipynb #470982dd
 @app.command()
 def bench(
     model: Annotated[list[str] | None, Option(help="A model to time; by default all shipped ones.")] = None,
@@ -168,7 +168,7 @@ def bench(
         for name in model or shipped_models():
             for row in benchmarks.bench(name, seconds, threads, provider or (), precision):
                 peer = "   {peer}: {peer_ms:.2f} ms   {speedup:.1f}× as fast" if "peer" in row else ""
-                _say(json.dumps(row) if as_json else ("{model:20} {case:16} {ms:7.2f} ms" + peer).format(**row))
+                _say(json.dumps(row) if as_json else ("{model:29} {case:16} {ms:7.2f} ms" + peer).format(**row))
 
 # %% ../nbs/cli.ipynb #5d4e8496
 @app.command()

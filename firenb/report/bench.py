@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FRAME_SIZES', 'authors_pipeline', 'bench', 'bench_shipped', 'bench_training']
 
-# %% ../../nbs/report/bench.ipynb #d378feab
+# %% ../../nbs/report/bench.ipynb #b2c6260e
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +26,7 @@ from ..data.places import cache_folder
 from ..data.samples import Splits
 from ..data.scenes import make_scene, write_corpus
 from ..infer.predictor import Predictor, load, shipped_models
+from ..infer.superpixels import isolate, segment
 from ..measure.records import processor
 from ..measure.speed import cold_start, race, thread_limit
 from ..models.registry import build
@@ -37,30 +38,32 @@ from ..train.precision import to_float16, to_int8
 from ..train.recipe import Recipe
 from ..train.speedups import best_precision
 
-# %% ../../nbs/report/bench.ipynb #f3f5de8a
-def authors_pipeline() -> Callable[[np.ndarray], bool]:
-    """The OnFire authors' way from a frame to a verdict."""
+# %% ../../nbs/report/bench.ipynb #71614b48
+def authors_pipeline(superpixels: int | None = None) -> Callable[[np.ndarray], list[bool]]:
+    """The OnFire authors' way from a frame to its verdict, or to one for each superpixel."""
     network = ShuffleNet().eval()
     prepare = transforms.Compose([transforms.ToTensor(), transforms.Normalize(network.mean, network.std)])
 
     @torch.no_grad()
-    def judge(frame: np.ndarray) -> bool:
-        x = prepare(Image.fromarray(cv2.resize(frame, (224, 224))))[None]
-        return network.body(x).sigmoid().item() < 0.5  # their output is 1 for no fire
+    def judge(frame: np.ndarray) -> list[bool]:
+        small = cv2.resize(frame, (224, 224))
+        views = isolate(small, segment(small, superpixels)) if superpixels else [small]
+        outputs = (network.body(prepare(Image.fromarray(view))[None]) for view in views)
+        return [output.sigmoid().item() < 0.5 for output in outputs]  # their output is 1 for no fire
 
     return judge
 
-# %% ../../nbs/report/bench.ipynb #5e05d2e4
+# %% ../../nbs/report/bench.ipynb #d8f830ac
 def _peer(model: Predictor, folder: Path, **options: Any) -> dict[str, Callable[[np.ndarray], object]]:
     spec = model.spec
-    if spec.name == "shufflenet-onfire" and not spec.superpixels:
-        return {"authors' eager pipeline": authors_pipeline()}
+    if spec.name.startswith("shufflenet-onfire"):
+        return {"authors' eager pipeline": authors_pipeline(spec.superpixels)}
     if spec.name.startswith("yolov5s-"):
         graph = to_onnx(build("yolov5s", len(spec.labels)), spec.width, spec.height)
         return {"yolov5s": load(save_model(graph, replace(spec, name="yolov5s"), folder / "peer.onnx"), **options)}
     return {}
 
-# %% ../../nbs/report/bench.ipynb #d6441ece
+# %% ../../nbs/report/bench.ipynb #f0f5a17c
 FRAME_SIZES = ((320, 240), (640, 480), (1280, 720), (1920, 1080))
 
 
@@ -78,7 +81,7 @@ def bench(
         for width, height in FRAME_SIZES:
             frame = cv2.resize(scene, (width, height))
             calls = {key: partial(call, frame) for key, call in peer.items()}
-            times = race(calls | {"": partial(model, frame)}, seconds)
+            times = race(calls | {"": partial(model, frame)}, seconds, rounds=15 if seconds >= 1 else 2)
             row = {"model": name, "case": f"{width}×{height} array", "ms": round(float(np.median(times[""])), 3)}
             for key in peer:
                 low, middle, high = np.quantile(times[key] / times[""], [0.25, 0.5, 0.75]).round(2).tolist()

@@ -68,7 +68,7 @@ def plot_history(
         figure.legend(*axis.get_legend_handles_labels(), loc="outside upper center", ncols=len(histories) + 1)
     return figure
 
-# %% ../../nbs/report/results.ipynb #ee1ef033
+# %% ../../nbs/report/results.ipynb #ca653f5a
 def plot_speed(rows: pd.DataFrame) -> Plot:
     """A panel for each benchmarked model that has a peer: both times at each frame size."""
     groups = list(rows.dropna(subset="peer").groupby("model"))
@@ -80,10 +80,10 @@ def plot_speed(rows: pd.DataFrame) -> Plot:
             ours = axis.barh(cases, group["ms"], 0.38, align="edge", color=COLOURS[1], label=model)
             axis.bar_label(peer, fmt="%.1f", padding=3)
             axis.bar_label(ours, [f"{row.ms:.2f}, {row.speedup:.1f}× as fast" for row in group.itertuples()], padding=3)
-            axis.set(xlabel="milliseconds a frame, one thread", xlim=(0, 1.15 * group["peer_ms"].max()))
+            axis.set(xlabel="milliseconds a frame, one thread", xlim=(0, 1.2 * group["peer_ms"].max()))
             axis.invert_yaxis()
             axis.grid(False)
-            axis.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
+            axis.legend(loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure
 
 # %% ../../nbs/report/results.ipynb #c56aa530

@@ -70,13 +70,14 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.folder.name}: best epoch {self.record['best_epoch']} of {self.recipe.epochs}>"
 
-# %% ../../nbs/train/runs.ipynb #45e6e68d
+# %% ../../nbs/train/runs.ipynb #6c2e828e
 def export(network: Network, recipe: Recipe, val: Sequence[Sample], folder: Path) -> ModelSpec:
     """Write the run's model file, with thresholds chosen on `val`, or 0.5 without it."""
     neutral, origin = (0.5,) * len(recipe.labels), {"run": folder.name}
     spec = ModelSpec(recipe.model, recipe.labels, recipe.size, recipe.size, neutral, origin=origin)
     if regions := recipe.regions:
-        spec = replace(spec, superpixels=regions.count, window=regions.window, surround=regions.surround)
+        spec = replace(spec, name=f"{spec.name}-superpixel", superpixels=regions.count)
+        spec = replace(spec, window=regions.window, surround=regions.surround)
     graph = to_onnx(network, spec.window or recipe.size, spec.window or recipe.size)
     path = save_model(graph, spec, folder / RUN_MODEL)
     if val:
