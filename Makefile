@@ -36,7 +36,7 @@ test: lint
 	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev_test --n_workers 2
 	$(BIN)/pytest
 
-test-slow: $(READY) peers
+test-slow: $(READY) peers .tools/bin/mediamtx
 	$(BIN)/pytest -m slow
 
 $(READY): settings.ini setup.py
@@ -48,3 +48,7 @@ $(READY): settings.ini setup.py
 	test -x .peers/bin/python || $(PYTHON) -m venv .peers
 	.peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
+
+# An RTSP server for the tests, unless one is on the PATH.
+.tools/bin/mediamtx:
+	command -v mediamtx || micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge mediamtx

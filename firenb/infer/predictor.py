@@ -66,7 +66,7 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     except Exception as error:  # its errors share no narrower base
         raise ValueError(f"{path} is not an ONNX model that can be run: {error}") from error
 
-# %% ../../nbs/infer/predictor.ipynb #58ffbe21
+# %% ../../nbs/infer/predictor.ipynb #48be44e6
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -77,6 +77,7 @@ class Predictor:
             raise ValueError(f"{path} was not exported by firenb: it has no labels or pre-processing")
         self.spec = ModelSpec.from_json(metadata[METADATA_KEY])
         self._names = [output.name for output in self.session.get_outputs()]
+        self.gives_boxes = "boxes" in self._names
         self._side = max(self.spec.width, self.spec.height)
 
     def __call__(self, image: ImageLike, confidence: float | None = None) -> Result:

@@ -23,7 +23,7 @@ from ..media.images import Picture, resize
 def _stretch(mask: np.ndarray, width: int, height: int) -> np.ndarray:
     return cv2.resize(mask.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
 
-# %% ../../nbs/infer/result.ipynb #4b376350
+# %% ../../nbs/infer/result.ipynb #63c2019c
 @dataclass(eq=False, repr=False)
 class Result:
     """Verdicts, boxes and a flame mask for one picture, in the pixels of the upright input."""
@@ -112,7 +112,11 @@ class Result:
         return f"<Result: {self}>"
 
     def _repr_jpeg_(self) -> bytes:
-        scale = min(1, 640 / max(self.width, self.height))
+        return self.jpeg()
+
+    def jpeg(self, side: int = 640) -> bytes:
+        """The annotated picture as a JPEG file, no larger than `side`."""
+        scale = min(1, side / max(self.width, self.height))
         small = resize(self.picture.pixels, max(1, round(self.width * scale)), max(1, round(self.height * scale)))
         buffer = io.BytesIO()
         Image.fromarray(self.draw(small)).save(buffer, "JPEG", quality=85)
