@@ -55,3 +55,17 @@ def test_a_network_that_folding_would_change_is_not_exported():
 
     with pytest.raises(AssertionError):
         to_onnx(Squares(), 32, 32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nasnet-v08", "inception-v1-onfire", "inception-v3-onfire"])
+def test_exported_classifiers_equal_pytorch(name, tmp_path):
+    torch.manual_seed(0)
+    network, images = firenb.build(name), np.stack([make_scene(seed, 96).pixels for seed in range(4)])
+    with torch.no_grad():
+        torch.optim.swa_utils.update_bn([to_input(torch.from_numpy(images))], network)
+        expected = network.eval().predict(to_input(torch.from_numpy(images)))["verdict"][:, 0]
+    spec = ModelSpec(name, ("fire",), 96, 96, (0.5,))
+    model = firenb.load(save_model(to_onnx(network, 96, 96), spec, tmp_path / "model.onnx"))
+    np.testing.assert_allclose([model(each).fire for each in images], expected, atol=1e-4)
+    assert expected.std() > 1e-3

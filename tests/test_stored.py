@@ -1,12 +1,14 @@
 """What users stored with an earlier release must still open. Never regenerate the files in `stored/`."""
 
 import hashlib
+import shutil
 
 import numpy as np
 import pytest
 from conftest import ROOT
 
 import firenb
+from firenb.data.datasets import read_dataset
 from firenb.train.runs import Run
 
 FORMAT_1 = ROOT / "tests/stored/format-1"
@@ -16,6 +18,11 @@ WEIGHT_LAYOUTS = {
     "yolov5s-ghost-cbam": "3a03821dc934",
     "yolov5s-lightweight": "2cedd11e9c1e",
     "shufflenet-onfire": "048552d21e20",
+    "nasnet-onfire": "cc0b13fb7bcf",
+    "firenet": "aafcbe0b714f",
+    "inception-v1-onfire": "8ed67fdbdde8",
+    "inception-v3-onfire": "16f7e75429b5",
+    "inception-v4-onfire": "554b6a7cafe2",
 }
 
 
@@ -35,3 +42,20 @@ def test_a_format_1_run_opens_under_its_old_name():
 def test_stored_pytorch_weights_still_fit(name):
     layout = [(key, tuple(value.shape)) for key, value in firenb.build(name).state_dict().items()]
     assert hashlib.sha256(repr(layout).encode()).hexdigest()[:12] == WEIGHT_LAYOUTS[name]
+
+
+def test_a_format_2_model_runs():
+    """The same network, on a 32-pixel window around each of four superpixels."""
+    frame = np.full((64, 64, 3), (0, 0, 255), np.uint8)
+    frame[:, :32] = (255, 0, 0)
+    result = firenb.load(ROOT / "tests/stored/format-2/model.onnx")(frame)
+    assert result.has_fire and (result.mask == (frame[..., 0] > 0)).all()
+
+
+def test_a_format_1_split_opens(tmp_path):
+    for name in ("fire/a.jpg", "fire/b.jpg", "nofire/c.jpg"):
+        (tmp_path / "mine" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "mine" / name).touch()
+    train, test = read_dataset(shutil.copy(FORMAT_1 / "split.json", tmp_path)).whole().splits.values()
+    assert [each.image.stem for each in train + test] == ["a", "b", "c"]
+    assert train[0].scene == train[1].scene != test[0].scene

@@ -56,7 +56,7 @@ class Squeeze(nn.Sequential):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(nn.ReLU(), Conv(inputs, outputs, activation=None))
 
-# %% ../../nbs/blocks/nasnet.ipynb #1c64f62d
+# %% ../../nbs/blocks/nasnet.ipynb #11089858
 class Cell(nn.Module):
     """From the last two maps to the next two. `fit` adapts the older one; the very first cell takes it as it is."""
 
@@ -65,7 +65,7 @@ class Cell(nn.Module):
     ) -> None:
         super().__init__()
         self.newer, self.older = Squeeze(newer, width), fit(older, width) if fit else nn.Identity()
-        self.wiring, self.kept = (REDUCTION, (3, 4, 5, 6)) if reduce else (NORMAL, (0, 2, 3, 4, 5, 6))
+        self.wiring, self.kept = (REDUCTION, [3, 4, 5, 6]) if reduce else (NORMAL, [0, 2, 3, 4, 5, 6])
         self.operations, self.outputs = nn.ModuleList(), width * len(self.kept)
         for row in self.wiring:
             for kind, source in (row[:2], row[2:]):

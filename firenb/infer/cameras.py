@@ -42,7 +42,7 @@ class Camera:
         if not all(0 < cut <= 1 for cut in self.thresholds.values()):
             raise ValueError("a threshold must be above 0 and at most 1")
 
-# %% ../../nbs/infer/cameras.ipynb #005f5aad
+# %% ../../nbs/infer/cameras.ipynb #04d2ff43
 RULES = {each.name for each in fields(Rules)}
 SETTINGS = RULES | {each.name for each in fields(Camera)} - {"name", "rules"}
 KINDS: dict[str, Any] = {"source": str | int, "verify": bool, "thresholds": dict, "ignore": list | dict}
@@ -60,9 +60,9 @@ def _camera(name: str, settings: dict[str, Any], labels: Sequence[str]) -> Camer
         zones = dict.fromkeys(labels, zones) if isinstance(zones, list) else zones
         if unknown := sorted({*zones, *settings.get("thresholds", ())} - {*labels}):
             raise ValueError(f"the model knows {' and '.join(labels)}, not {unknown[0]!r}")
-        rules = Rules(**{key: settings[key] for key in RULES & settings.keys()} | {"ignore": zones})
-        own = {key: settings[key] for key in settings.keys() - RULES}
-        return Camera(name, rules=rules, **own | {"source": str(settings["source"])})
+        own: dict[str, Any] = settings | {"ignore": zones, "source": str(settings["source"])}
+        rules = Rules(**{key: own.pop(key) for key in RULES & own.keys()})
+        return Camera(name, rules=rules, **own)
     except (TypeError, ValueError) as error:
         raise ValueError(f"camera {name}: {error}") from None
 

@@ -23,7 +23,7 @@ def region_means(values: np.ndarray, segments: np.ndarray) -> np.ndarray:
     """The mean of an H×W map over each region."""
     return np.bincount(segments.ravel(), values.ravel()) / np.bincount(segments.ravel())
 
-# %% ../../nbs/infer/superpixels.ipynb #8939b373
+# %% ../../nbs/infer/superpixels.ipynb #feb405ed
 def isolate(
     pixels: np.ndarray,
     segments: np.ndarray,
@@ -35,7 +35,8 @@ def isolate(
     height, width = (window, window) if window else segments.shape
     corners = np.zeros((segments.max() + 1, 2), int)
     if window:  # after padding by half a window, a region's centre is its window's corner
-        corners = np.column_stack([region_means(axis, segments) for axis in np.indices(segments.shape)]).astype(int)
+        places = np.meshgrid(*map(np.arange, segments.shape), indexing="ij")
+        corners = np.column_stack([region_means(axis, segments) for axis in places]).astype(int)
         pixels = np.pad(pixels, [(window // 2,)] * 2 + [(0,)])
         segments = np.pad(segments.astype(np.int32), window // 2, constant_values=-1)
     dimmed = (pixels * np.float32(surround)).astype(np.uint8)

@@ -42,10 +42,10 @@ def draw_mask(canvas: np.ndarray, mask: np.ndarray, colour: Colour = (0, 255, 0)
     """Tint the pixels where `mask` is true."""
     canvas[mask] = canvas[mask] // 2 + np.array(colour, np.uint8) // 2
 
-# %% ../../nbs/media/drawing.ipynb #06536d2a
+# %% ../../nbs/media/drawing.ipynb #559a98ae
 def draw_regions(canvas: np.ndarray, regions: np.ndarray, mask: np.ndarray) -> None:
     """Outline the numbered `regions` of a map of any size. `mask`, of the same size, is true on those that burn."""
-    numbers = np.where(mask, -1 - regions, regions).astype(np.float32)
+    numbers: np.ndarray = np.where(mask, -1 - regions, regions).astype(np.float32)
     numbers = cv2.resize(numbers, canvas.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
     for burning, colour in enumerate([(255, 0, 0), (0, 255, 0)]):
         pen = np.ones((max(2, max(canvas.shape[:2]) // 400) + 3 * burning,) * 2, np.uint8)

@@ -29,10 +29,10 @@ PAPER_TABLE3 = pd.DataFrame(
     columns=["paper parameters", "paper GFLOPs", "paper mAP"],
 )
 
-# %% ../../nbs/report/ghost_comparison.ipynb #529921a2
+# %% ../../nbs/report/ghost_comparison.ipynb #ebd17405
 def box_columns(evaluation: dict[str, Any]) -> dict[str, float]:
     """mAP and each class's AP, with their intervals, and precision and recall, as the columns of one row."""
-    row, scores = {}, evaluation["scores"]
+    row, scores = dict[str, float](), evaluation["scores"]
     for name in ("mAP", *(f"{label}/AP" for label in evaluation["precision_curves"])):
         column, score = name.replace("/", " "), scores[f"boxes/{name}"]
         row |= {column: score["value"], f"{column} low": score["low"], f"{column} high": score["high"]}

@@ -52,7 +52,7 @@ def _eager(network: Network, frame: np.ndarray) -> float:
 def _onnx(model: Predictor, frame: np.ndarray) -> float:
     return float(model.session.run(None, {"image": frame[None]})[-1].max())
 
-# %% ../../nbs/report/runtimes.ipynb #a0a65f27
+# %% ../../nbs/report/runtimes.ipynb #ed85543b
 RUNTIMES = ("MNN", "ONNX Runtime", "PyTorch", "ONNX Runtime, int8")
 
 
@@ -64,7 +64,7 @@ def contenders(name: str, size: int, peers: Path | None) -> Iterator[dict[str, C
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         model = load(save_model(to_onnx(network, size, size), spec, Path(folder, "fp32.onnx")))
         int8 = load(to_int8(model, [frame], Path(folder, "int8.onnx")))
-        mnn = peers and stack.enter_context(peer(peers, "mnn", model.path, frame))
+        mnn = stack.enter_context(peer(peers, "mnn", model.path, frame)) if peers else None
         calls = [mnn, partial(_onnx, model, frame), partial(_eager, network, frame), partial(_onnx, int8, frame)]
         yield {runtime: call for runtime, call in zip(RUNTIMES, calls, strict=True) if call}
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['load_teacher', 'Imitation']
 
-# %% ../../nbs/train/distillation.ipynb #fcb8b592
+# %% ../../nbs/train/distillation.ipynb #bed29666
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,12 @@ from torch.nn import functional
 from ..models.network import Network
 from .frozen import run_stages
 
-# %% ../../nbs/train/distillation.ipynb #82e1367e
+# %% ../../nbs/train/distillation.ipynb #82188d40
 def load_teacher(name: str) -> Callable[[Tensor], Tensor]:
     """A timm model's last feature map, from RGB in 0 to 1. Its weights come from the Hugging Face hub."""
     import timm
 
-    model = timm.create_model(name, pretrained=True).eval().to(memory_format=torch.channels_last)
+    model: Any = timm.create_model(name, pretrained=True).eval().to(memory_format=torch.channels_last)
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
 
     @torch.no_grad()
