@@ -54,8 +54,16 @@ def coco(pictures):
 
 
 LAYOUTS = {  # the pictures' folder, the labels' place, and other files
-    "ultralytics": ("images/{}", "labels/{}/*.txt", {"fire.yaml": "train: images/train\nval: images/val\nnames:\n  0: Smoke\n  1: Fire"}),
-    "roboflow": ("{}/images", "{}/labels/*.txt", {"data.yaml": "train: ../train/images\nval: ../val/images\nnames: [smoke, fire]"}),
+    "ultralytics": (
+        "images/{}",
+        "labels/{}/*.txt",
+        {"fire.yaml": "train: images/train\nval: images/val\nnames:\n  0: Smoke\n  1: Fire"},
+    ),
+    "roboflow": (
+        "{}/images",
+        "{}/labels/*.txt",
+        {"data.yaml": "train: ../train/images\nval: ../val/images\nnames: [smoke, fire]"},
+    ),
     "yaml of names": ("{}/images", "{}/labels/*.txt", {"data.yaml": "names: [smoke, fire]"}),
     "labelimg": ("{}", "{}/*.txt", {"train/classes.txt": "smoke\nfire\n"}),
     "voc": ("JPEGImages", "Annotations/*.xml", {"ImageSets/Main/train.txt": "a\nb\n", "ImageSets/Main/val.txt": "c\n"}),
@@ -63,7 +71,7 @@ LAYOUTS = {  # the pictures' folder, the labels' place, and other files
     "coco": ("{}2017", "annotations/instances_{}2017.json", {}),
     "coco in one folder": ("images", "{}.json", {}),
     "roboflow coco": ("{}", "{}/_annotations.coco.json", {}),
-}  # fmt: skip
+}
 
 
 def lay_out(folder, pictures, labels, others):

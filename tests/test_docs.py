@@ -17,7 +17,7 @@ def users_folder(tmp_path, monkeypatch, pixels, corpus):
     for name in ("yard.jpg", "cameras/a.jpg", "archive/2026/a.jpg"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(name)
-    write_video("clip.mp4", [pixels] * 10)
+    write_video("clip.mp4", [pixels] * 40)
     (config,) = re.findall(r"```toml\n(.*?)```", TEXT, re.DOTALL)
     (tmp_path / "cameras.toml").write_text(config)
     for split in ("train", "val"):

@@ -19,19 +19,27 @@ def is_flat(pixels: np.ndarray) -> bool:
         return False
     return all(high - low <= 2 for low, high, *_ in map(cv2.minMaxLoc, cv2.split(pixels)))
 
-# %% ../../nbs/infer/health.ipynb #81ba19bc
+# %% ../../nbs/infer/health.ipynb #1f66a879
 class Health:
     """Follows one camera's frames."""
 
     def __init__(self, blank_after: float = 3, frozen_after: float = 15) -> None:
         self.limits, self.seen = {"blank": blank_after, "frozen": frozen_after}, deque[int](maxlen=300)
         self.since: dict[str, float] = {}  # when each sign began
+        self.last, self.stood_still = -1, -np.inf
+        self.frozen_at: np.ndarray | None = None  # a sample of the picture, while the fault lasts
 
     def update(self, time: float, pixels: np.ndarray) -> str | None:
         """The fault that the frames up to this one show, if any."""
         digest = zlib.crc32(np.ascontiguousarray(pixels).data)
-        signs = {"blank": is_flat(pixels), "frozen": digest in self.seen}
-        self.seen.extend([] if signs["frozen"] else [digest])
+        self.last, self.stood_still = digest, time if digest == self.last else self.stood_still
+        if is_new := digest not in self.seen:
+            self.seen.append(digest)
+        sample = pixels[::8, ::8].astype(np.float32)
+        if self.frozen_at is not None and self.frozen_at.shape == sample.shape:
+            is_new &= bool(np.abs(sample - self.frozen_at).mean() > 2)
+        signs = {"blank": is_flat(pixels), "frozen": not is_new and time - self.stood_still <= 3}
         self.since = {name: self.since.get(name, time) for name, shown in signs.items() if shown}
         lasting = [name for name, start in self.since.items() if time - start >= self.limits[name]]
+        self.frozen_at = None if "frozen" not in lasting else sample if self.frozen_at is None else self.frozen_at
         return f"the picture is {lasting[0]}" if lasting else None

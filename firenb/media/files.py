@@ -39,7 +39,7 @@ class MediaError(OSError):
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return type(self), (self.source, self.cause)
 
-# %% ../../nbs/media/files.ipynb #73b71f8c
+# %% ../../nbs/media/files.ipynb #66804911
 def open_file(path: str | os.PathLike[str]) -> BinaryIO:
     """Open a regular, non-empty file. A pipe or device is refused, since reading it could block for ever."""
     try:
@@ -50,7 +50,7 @@ def open_file(path: str | os.PathLike[str]) -> BinaryIO:
             raise OSError("the file is empty")
         return Path(path).open("rb")
     except OSError as error:
-        raise MediaError(path, error) from error
+        raise MediaError(path, error) from None  # the first error would show a URL's password
 
 # %% ../../nbs/media/files.ipynb #043f9487
 SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "system volume information"}
