@@ -26,7 +26,7 @@ class Profile:
     localiser: Recipe  # the shipped superpixel model
     timing_size: int = 640  # at which the four networks are timed
 
-# %% ../../nbs/report/profiles.ipynb #2beec288
+# %% ../../nbs/report/profiles.ipynb #4e67b545
 SETS = "boxes+skies+photos"
 STANDARD = Profile(
     folder="",
@@ -46,7 +46,7 @@ STANDARD = Profile(
         augment=Augment(mosaic=0.3, grow=True, scale=1.3, aspect=1.2, degrade=0),
     ),
     comparison=Recipe("yolov5s-lightweight", "boxes", size=320, epochs=15, augment=Augment(mosaic=0.7)),
-    powers=Recipe("yolov5s-lightweight", "boxes", size=192, epochs=10, augment=Augment(mosaic=0.7)),
+    powers=Recipe("yolov5s-lightweight", "boxes", size=192, epochs=8, augment=Augment(mosaic=0.7)),
     localiser=Recipe(
         "shufflenet-onfire",
         f"masks+{SETS}",
