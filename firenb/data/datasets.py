@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Listing', 'Pictures', 'SPLIT_FORMAT', 'Dataset', 'read_dataset']
 
-# %% ../../nbs/data/datasets.ipynb #7e935c82
+# %% ../../nbs/data/datasets.ipynb #aaf7e6a0
 import json
 import os
 from collections import Counter, defaultdict
@@ -17,14 +17,23 @@ from pathlib import Path
 from typing import Any
 
 from .coco import CocoEntry, read_coco
-from .labels import LabelError, blame, boxed, folder_meaning, list_files, masked, parse_voc, parse_yolo
+from firenb.data.labels import (
+    LabelError,
+    blame,
+    boxed,
+    folder_meaning,
+    list_files,
+    masked,
+    parse_voc,
+    parse_yolo,
+    read_text,
+)
 from firenb.data.layouts import (
     SPLIT_WORDS,
     UNSPLIT,
     is_picture,
     listed_pictures,
     pairing_key,
-    read_text,
     read_yaml,
     split_of,
 )

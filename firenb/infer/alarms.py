@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Zone', 'Rules', 'same_place', 'in_zones', 'Change', 'Alarms']
 
-# %% ../../nbs/infer/alarms.ipynb #82b3c1db
+# %% ../../nbs/infer/alarms.ipynb #79ec6f89
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .boxes import shared_areas
+from .boxes import areas, shared_areas
 
 # %% ../../nbs/infer/alarms.ipynb #2d8c5a48
 Zone = Sequence[float]  # x1, y1, x2, y2 as fractions of the frame, so that it outlasts a change of size
@@ -38,11 +38,10 @@ class Rules:
             if np.shape(zone) != (4,) or not (0 <= zone[0] < zone[2] <= 1 and 0 <= zone[1] < zone[3] <= 1):
                 raise ValueError(f"a zone is [x1, y1, x2, y2] in fractions of the frame, from 0 to 1, not {zone}")
 
-# %% ../../nbs/infer/alarms.ipynb #8a5a219f
+# %% ../../nbs/infer/alarms.ipynb #f2e24267
 def same_place(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """N×M: whether each of N boxes is where each of M is."""
-    areas = [(boxes[:, 2:] - boxes[:, :2]).prod(1) for boxes in (first, second)]
-    return shared_areas(first, second) > np.minimum(areas[0][:, None], areas[1]) / 3
+    return shared_areas(first, second) > np.minimum(areas(first)[:, None], areas(second)) / 3
 
 
 def in_zones(boxes: np.ndarray, zones: Sequence[Zone]) -> np.ndarray:
