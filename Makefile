@@ -4,6 +4,7 @@ PROFILE ?= demo
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 READY := .venv/.installed
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
 .PHONY: study redraw peers lab export lint test test-slow
 
@@ -44,8 +45,10 @@ $(READY): settings.ini setup.py
 	$(BIN)/python -m pip install --quiet --editable '.[study,dev]'
 	touch $@
 
-.peers/.installed: requirements-peers.txt
-	test -x .peers/bin/python || $(PYTHON) -m venv .peers
+# The peers see .venv's packages, and so run on the very same torch and ONNX Runtime. .venv does not see theirs.
+.peers/.installed: requirements-peers.txt $(READY)
+	test -x .peers/bin/python || $(BIN)/python -m venv .peers
+	$(BIN)/python -c '$(SITE)' > "$$(.peers/bin/python -c '$(SITE)')/shared.pth"
 	.peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
 

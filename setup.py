@@ -33,10 +33,10 @@ setup(
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["firenb", "firenb.*"]),
-    package_data={"firenb": ["py.typed", "weights/*.onnx"]},
+    package_data={"firenb": ["py.typed", "weights/*"]},
     include_package_data=False,
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("study", "dev")},
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("study", "cluster", "dev")},
     entry_points={"console_scripts": ["firenb=firenb.cli:app"]},
     cmdclass={"build_py": BuildWithStudy},
 )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/blocks/conv.ipynb #76fe11c5
+# %% ../../nbs/blocks/conv.ipynb #f09a476d
 class Conv(nn.Sequential):
     """A convolution that keeps the size (divided by `stride`), with batch norm and an activation."""
 
@@ -22,7 +22,7 @@ class Conv(nn.Sequential):
         kernel: int = 1,
         stride: int = 1,
         groups: int = 1,
-        activation: type[nn.Module] | None = nn.SiLU,
+        activation: Callable[[], nn.Module] | None = nn.SiLU,
     ) -> None:
         super().__init__(
             nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False),

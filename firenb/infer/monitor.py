@@ -49,7 +49,7 @@ def _paint_zones(pixels: np.ndarray, camera: Camera) -> np.ndarray:
         pixels[y1:y2, x1:x2] = 114
     return pixels
 
-# %% ../../nbs/infer/monitor.ipynb #05f64d8b
+# %% ../../nbs/infer/monitor.ipynb #7f7db6f2
 class Monitor:
     """A camera's alarms, health and heartbeat. It has no clock: each call says what time it is."""
 
@@ -64,9 +64,11 @@ class Monitor:
         """The events that this RGB frame brings."""
         self.frames += 1
         events = self.report(time, self.health.update(time, pixels))
-        result = self.model(pixels if self.model.gives_boxes else _paint_zones(pixels, self.camera), self.least)
+        result = self.model(pixels if self.model.gives_boxes else _paint_zones(pixels, self.camera), least=self.least)
         found = result.probabilities
-        labels, scores = (result.labels, result.scores) if self.model.gives_boxes else ([*found], [*found.values()])
+        labels, scores = (
+            (result.labels, result.box_chances()) if self.model.gives_boxes else ([*found], [*found.values()])
+        )
         size, trusted = (result.width, result.height), not self.fault and "blank" not in self.health.since
         changes = self.alarms.update(time, labels, scores, result.boxes, size, trusted)  # type: ignore[arg-type]
         return events + [self._alarm(time, change, result) for change in changes]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'RUN_MODEL', 'Provider', 'shipped_models', 'find_model', 'open_session', 'Predictor', 'load']
 
-# %% ../../nbs/infer/predictor.ipynb #c063c635
+# %% ../../nbs/infer/predictor.ipynb #99a57d2b
 import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -17,6 +17,7 @@ import numpy as np
 from .result import Result, interpret
 from .spec import METADATA_KEY, ModelSpec
 from .superpixels import isolate, segment
+from .tiles import MAX_TILES, look_in_tiles
 from ..media.frames import read_frames
 from ..media.images import ImageLike, Picture, read_image, resize
 
@@ -66,11 +67,13 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     except Exception as error:  # its errors share no narrower base
         raise ValueError(f"{path} is not an ONNX model that can be run: {error}") from error
 
-# %% ../../nbs/infer/predictor.ipynb #48be44e6
+# %% ../../nbs/infer/predictor.ipynb #edd0a382
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
-    def __init__(self, path: Path, threads: int = 1, providers: Sequence[Provider] | None = None) -> None:
+    def __init__(
+        self, path: Path, threads: int = 1, providers: Sequence[Provider] | None = None, tiles: int = 1
+    ) -> None:
         self.path, self.session = path, open_session(path, threads, providers)
         metadata = self.session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
@@ -78,11 +81,13 @@ class Predictor:
         self.spec = ModelSpec.from_json(metadata[METADATA_KEY])
         self._names = [output.name for output in self.session.get_outputs()]
         self.gives_boxes = "boxes" in self._names
-        self._side = max(self.spec.width, self.spec.height)
+        if not 1 <= tiles <= (most := 1 if self.spec.superpixels else MAX_TILES):
+            raise ValueError(f"{self.spec.name} takes from 1 to {most} tiles a side, not {tiles}")
+        self.tiles, self._side = tiles, tiles * max(self.spec.width, self.spec.height)
 
-    def __call__(self, image: ImageLike, confidence: float | None = None) -> Result:
+    def __call__(self, image: ImageLike, confidence: float | None = None, *, least: float | None = None) -> Result:
         """Look at a path, a PIL image or an H×W×3 uint8 RGB array. `confidence` is the least score of a box."""
-        result = self._predict(read_image(image, self._side), confidence)
+        result = self._predict(read_image(image, self._side), confidence, least)
         result.source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
         return result
 
@@ -97,12 +102,18 @@ class Predictor:
         outputs = self.session.run(self._names, {"image": pixels[None]})
         return {name: output[0] for name, output in zip(self._names, outputs, strict=True)}
 
-    def _predict(self, picture: Picture, confidence: float | None) -> Result:
+    def _look(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        return self._run(resize(pixels, self.spec.width, self.spec.height))
+
+    def _predict(self, picture: Picture, confidence: float | None, least: float | None = None) -> Result:
         if confidence is not None and not 0 <= confidence <= 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
-        pixels = resize(picture.pixels, self.spec.width, self.spec.height)
         if not self.spec.superpixels:
-            return interpret(self._run(pixels), self.spec, picture, confidence)
+            outputs = (
+                look_in_tiles(self._look, picture.pixels, self.tiles) if self.tiles > 1 else self._look(picture.pixels)
+            )
+            return interpret(outputs, self.spec, picture, confidence, least)
+        pixels = resize(picture.pixels, self.spec.width, self.spec.height)
         segments = segment(pixels, self.spec.superpixels)
         views = isolate(pixels, segments, self.spec.window, self.spec.surround)
         chances = np.array([self._run(view)["verdict"][0] for view in views])
@@ -113,9 +124,16 @@ class Predictor:
     def __repr__(self) -> str:
         return f"<{self.spec.name}: {' and '.join(self.spec.labels)} at {self.spec.width}×{self.spec.height}>"
 
-# %% ../../nbs/infer/predictor.ipynb #9634fa06
+# %% ../../nbs/infer/predictor.ipynb #138c7da7
 def load(
-    model: str | os.PathLike[str] = DEFAULT_MODEL, *, threads: int = 1, providers: Sequence[Provider] | None = None
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    threads: int = 1,
+    providers: Sequence[Provider] | None = None,
+    tiles: int = 1,
 ) -> Predictor:
-    """Load a shipped model by name, a run's folder, or an ONNX file that firenb exported."""
-    return Predictor(find_model(model), threads, providers)
+    """Load a shipped model by name, a run's folder, or an ONNX file that firenb exported.
+
+    With `tiles` above 1 it also looks at that many parts of each side, for small things in large frames.
+    """
+    return Predictor(find_model(model), threads, providers, tiles)

@@ -24,7 +24,7 @@ from .detections import box_scores, match, precision_curve
 from .intervals import bootstrap
 from .verdicts import best_threshold, ratio, verdict_scores
 
-# %% ../../nbs/measure/evaluation.ipynb #95952d22
+# %% ../../nbs/measure/evaluation.ipynb #48722a2c
 LOWEST_SCORE = 0.001  # AP needs the whole curve, so boxes are kept down to here
 
 
@@ -43,9 +43,10 @@ LEVELS = 100  # the steps in which a mask's threshold is chosen
 def _mask_counts(result: Result, sample: Sample) -> np.ndarray:
     """Pixels in both masks and in either; then regions as TN, FP, FN, TP; then pixels by truth and probability."""
     counts = np.zeros(6 + 2 * LEVELS, int)
-    if sample.mask is None or (found := result.mask) is None:
+    if sample.mask is None or result.coarse_mask is None:
         return counts
     truth = read_mask(sample.mask)
+    found: Any = result.mask_at(*truth.shape[::-1])
     counts[:2] = (found & truth).sum(), (found | truth).sum()
     if result.regions is not None:
         said = region_means(result.coarse_mask, result.regions) > 0.5  # type: ignore[arg-type]

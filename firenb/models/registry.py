@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['NETWORKS', 'build']
 
-# %% ../../nbs/models/registry.ipynb #d9d97ac5
+# %% ../../nbs/models/registry.ipynb #cffa20ae
 from collections.abc import Callable
 from functools import partial
 
 from .earlier import EARLIER
+from .ember import Ember
 from .nasnet import NASNETS, NasNet
 from .network import Network
 from .shufflenet import PRUNED_FILTERS, ShuffleNet
 from .yolo import VARIANTS, Yolo
 
-# %% ../../nbs/models/registry.ipynb #8fd99242
+# %% ../../nbs/models/registry.ipynb #8a732c15
 NETWORKS: dict[str, Callable[..., Network]] = {
     **{name: partial(Yolo, step) for step, name in enumerate(VARIANTS)},
     "shufflenet-v00": partial(ShuffleNet, 1024),  # before any pruning
     **{name: partial(ShuffleNet, 1024 - pruned) for name, pruned in PRUNED_FILTERS.items()},
     **{name: partial(NasNet, variant) for name, variant in NASNETS.items()},
     **EARLIER,
+    "ember": Ember,
 }
 
 # %% ../../nbs/models/registry.ipynb #f26da241

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FRAME_SIZES', 'authors_pipeline', 'bench', 'bench_shipped', 'bench_training']
 
-# %% ../../nbs/report/bench.ipynb #b2c6260e
+# %% ../../nbs/report/bench.ipynb #48d12a60
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import torch
 from PIL import Image
-from torchvision import transforms
+from torchvision.transforms.functional import to_tensor
 
 from ..data.corpus import Corpus
 from ..data.places import cache_folder
@@ -29,8 +29,8 @@ from ..infer.predictor import Predictor, load, shipped_models
 from ..infer.superpixels import isolate, segment
 from ..measure.records import processor
 from ..measure.speed import cold_start, race, thread_limit
+from ..models.network import Network
 from ..models.registry import build
-from ..models.shufflenet import ShuffleNet
 from .study import Study
 from ..train.export import save_model, to_onnx
 from ..train.fitting import fit
@@ -38,26 +38,26 @@ from ..train.precision import to_float16, to_int8
 from ..train.recipe import Recipe
 from ..train.speedups import best_precision
 
-# %% ../../nbs/report/bench.ipynb #71614b48
-def authors_pipeline(superpixels: int | None = None) -> Callable[[np.ndarray], list[bool]]:
-    """The OnFire authors' way from a frame to its verdict, or to one for each superpixel."""
-    network = ShuffleNet().eval()
-    prepare = transforms.Compose([transforms.ToTensor(), transforms.Normalize(network.mean, network.std)])
+# %% ../../nbs/report/bench.ipynb #2527e728
+def authors_pipeline(
+    network: Network, superpixels: int | None = None, window: int | None = None
+) -> Callable[[np.ndarray], list[bool]]:
+    """The OnFire authors' way from a frame to its verdict, or to one for each superpixel, on the network's device."""
+    weight = next(network.eval().parameters())
 
     @torch.no_grad()
     def judge(frame: np.ndarray) -> list[bool]:
         small = cv2.resize(frame, (224, 224))
-        views = isolate(small, segment(small, superpixels)) if superpixels else [small]
-        outputs = (network.body(prepare(Image.fromarray(view))[None]) for view in views)
-        return [output.sigmoid().item() < 0.5 for output in outputs]  # their output is 1 for no fire
+        views = isolate(small, segment(small, superpixels), window) if superpixels else [small]
+        return [network(to_tensor(Image.fromarray(view))[None].to(weight)).sigmoid().item() > 0.5 for view in views]
 
     return judge
 
-# %% ../../nbs/report/bench.ipynb #d8f830ac
+# %% ../../nbs/report/bench.ipynb #00abf701
 def _peer(model: Predictor, folder: Path, **options: Any) -> dict[str, Callable[[np.ndarray], object]]:
     spec = model.spec
     if spec.name.startswith("shufflenet-onfire"):
-        return {"authors' eager pipeline": authors_pipeline(spec.superpixels)}
+        return {"authors' eager pipeline": authors_pipeline(build("shufflenet-onfire"), spec.superpixels)}
     if spec.name.startswith("yolov5s-"):
         graph = to_onnx(build("yolov5s", len(spec.labels)), spec.width, spec.height)
         return {"yolov5s": load(save_model(graph, replace(spec, name="yolov5s"), folder / "peer.onnx"), **options)}

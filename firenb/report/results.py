@@ -28,11 +28,11 @@ def score_table(evaluations: Mapping[str, dict[str, Any]], names: Sequence[str])
     ]
     return pd.DataFrame(rows).round(3)
 
-# %% ../../nbs/report/results.ipynb #dad35216
+# %% ../../nbs/report/results.ipynb #32fd8744
 def run_table(runs: Sequence[Run]) -> pd.DataFrame:
     """What each run cost, and the share of its epochs that went on loading and augmenting."""
     rows = []
-    for run in runs:
+    for run in {run.folder.name: run for run in runs}.values():
         recipe, record, total = run.recipe, run.record, run.history.sum()
         rows.append(
             {"run": run.folder.name, "data": recipe.data, "size": recipe.size, "seed": recipe.seed}

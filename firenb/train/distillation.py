@@ -30,7 +30,7 @@ def load_teacher(name: str) -> Callable[[Tensor], Tensor]:
 
     return features
 
-# %% ../../nbs/train/distillation.ipynb #875034ed
+# %% ../../nbs/train/distillation.ipynb #c6aa5d3a
 class Imitation(Network):
     """A classifier's trunk, set to predict a teacher's features. The teacher is no part of its weights."""
 
@@ -42,10 +42,11 @@ class Imitation(Network):
             raise ValueError("only a classifier's trunk can be distilled")
         self.student, self.teacher, probe = student, teacher, torch.zeros(1, 3, 64, 64)
         widths = run_stages(student.eval(), probe, 0, -1).shape[1], teacher(probe).shape[1]
-        self.project, self.standardise = nn.Conv2d(*widths, 1), nn.BatchNorm2d(widths[1], affine=False)
+        self.project = nn.Conv2d(*widths, 1)
         self.train()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The predicted features, and the teacher's."""
         predicted = self.project(run_stages(self.student, images, 0, -1))
-        return predicted, functional.interpolate(self.standardise(self.teacher(images)), predicted.shape[2:])
+        wanted = functional.interpolate(self.teacher(images), predicted.shape[2:]).float().permute(0, 2, 3, 1)
+        return predicted, functional.layer_norm(wanted, wanted.shape[3:]).permute(0, 3, 1, 2)

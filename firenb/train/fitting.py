@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predict', 'CHECKPOINT', 'validate', 'Progress', 'Learner', 'RunBar', 'quiet', 'fit']
 
-# %% ../../nbs/train/fitting.ipynb #5d288f67
+# %% ../../nbs/train/fitting.ipynb #430c581c
 import contextlib
 import copy
 import logging
@@ -39,6 +39,7 @@ from ..models.network import Network
 from ..models.registry import build
 from .distillation import Imitation, load_teacher
 from .frozen import FeatureBatches, compute_features, frozen_stages, run_stages
+from .launching import launch
 from .losses import LOSSES
 from .optimisers import make_optimiser, rate_factor
 from .recipe import Recipe
@@ -78,7 +79,7 @@ class Progress(NamedTuple):
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
 
-# %% ../../nbs/train/fitting.ipynb #df10a111
+# %% ../../nbs/train/fitting.ipynb #feaba7ed
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -87,8 +88,8 @@ class Learner(lightning.LightningModule):
         self.network = network.to(memory_format=torch.channels_last)
         self.average = copy.deepcopy(self.network).requires_grad_(False).eval()
         self.splits, self.recipe, self.progress = splits, recipe, Progress([], 0, {})
-        settings = {name: getattr(recipe, name) for name in ("size", "batch", "epochs", "augment", "seed")}
-        self.batches = Batches(splits.train, recipe.labels, **settings)
+        settings = {name: getattr(recipe, name) for name in ("size", "epochs", "augment", "seed")}
+        self.batches = Batches(splits.train, recipe.labels, batch=recipe.batch // launch().processes, **settings)
         self.feed: Dataset[Batch] = self.batches
         self.val_inputs: Any = np.load(cache_images(splits.val, recipe.size), "r") if splits.val else np.empty(0)
         self.cached_stages = frozen_stages(network, recipe)
@@ -130,6 +131,10 @@ class Learner(lightning.LightningModule):
     def on_train_epoch_start(self) -> None:
         if thaw := self.recipe.thaw:
             train_only(self.network, thaw[self.current_epoch * len(thaw) // self.recipe.epochs])
+        self.pairs = [  # of the average and of the network
+            [each.data for each in (*network.parameters(), *network.buffers()) if each.is_floating_point()]
+            for network in (self.average, self.network)
+        ]
         self.sums: dict[str, Any] = defaultdict(float)
         self.started = self.waiting_since = time.perf_counter()
         self.loading = 0.0
@@ -154,11 +159,7 @@ class Learner(lightning.LightningModule):
 
     def on_train_batch_end(self, *_: Any) -> None:
         keep = min(self.recipe.average, self.global_step / (self.global_step + 9))  # forget the first steps fast
-        ours, live = (
-            [each.data for each in (*network.parameters(), *network.buffers()) if each.is_floating_point()]
-            for network in (self.average, self.network)
-        )
-        torch._foreach_lerp_(ours, live, 1 - keep)
+        torch._foreach_lerp_(*self.pairs, 1 - keep)
         self.waiting_since = time.perf_counter()
 
     def on_train_epoch_end(self) -> None:
@@ -213,7 +214,7 @@ def quiet(*loggers: str) -> Iterator[None]:
             logger.setLevel(logging.ERROR)
         yield
 
-# %% ../../nbs/train/fitting.ipynb #4fc3c202
+# %% ../../nbs/train/fitting.ipynb #729fe131
 CHECKPOINT = "checkpoint.ckpt"
 
 
@@ -224,6 +225,10 @@ def _pictures(recipe: Recipe, splits: Splits) -> tuple[Recipe, Splits]:
         train = cut_regions(train, recipe.size, regions)
         val = val and cut_regions(val, recipe.size, replace(regions, samples=max(2, regions.samples // 10)))
         recipe = replace(recipe, size=regions.window or recipe.size)
+    if "fire" not in recipe.labels:  # masks show only flames
+        train = [replace(sample, mask=None) for sample in train]
+    if min(recipe.batch, len(train)) < 2 * (processes := launch().processes) > 2:
+        raise ValueError(f"{processes} processes need a batch and a dataset of at least {2 * processes} pictures")
     if len(train) < 2:
         raise ValueError(f"{recipe.data} has {len(train)} training pictures, which is too few")
     seen = {label for sample in train for label, present in sample.present.items() if present}
@@ -239,10 +244,11 @@ def _first_network(recipe: Recipe, splits: Splits, runs: Path) -> Network:
         raise ValueError(f"{recipe.model} needs a size that is a multiple of {network.stride}, not {recipe.size}")
     network.adapt(splits.train, recipe.size)
     if source := recipe.start or recipe.trunk:
-        load_weights(network, read_weights(source, runs), bool(recipe.start), recipe.prune == "random")
+        weights = read_weights(source, runs, recipe.model, recipe.labels)
+        load_weights(network, weights, bool(recipe.start), recipe.prune == "random")
     return Imitation(network, load_teacher(recipe.imitate)) if recipe.imitate else network
 
-# %% ../../nbs/train/fitting.ipynb #ef9306cb
+# %% ../../nbs/train/fitting.ipynb #2985c232
 def fit(recipe: Recipe, splits: Splits, folder: Path, runs: Path = Path(), **trainer_options: Any) -> Progress:
     """Train by the recipe, going on from the checkpoint in `folder` if there is one. Named runs are in `runs`."""
     recipe, splits = _pictures(recipe, splits)
@@ -250,7 +256,7 @@ def fit(recipe: Recipe, splits: Splits, folder: Path, runs: Path = Path(), **tra
     saver = ModelCheckpoint(folder, checkpoint.stem, enable_version_counter=False, save_on_train_epoch_end=True)
     options = {
         "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
-        "devices": 1,
+        **launch().trainer_options(),
         "precision": best_precision(),
         "max_epochs": recipe.epochs,
         "callbacks": [saver, RunBar(), *trainer_options.pop("callbacks", [])],

@@ -48,7 +48,7 @@ class MuonAdamW(AdamW):
             self.state[weight].setdefault("step", torch.zeros(()))  # AdamW loads no state without one
         muon.step()
 
-# %% ../../nbs/train/optimisers.ipynb #88ac7d65
+# %% ../../nbs/train/optimisers.ipynb #59ede72a
 def make_optimiser(network: nn.Module, recipe: Recipe) -> Optimizer:
     """The recipe's optimiser over the parameters of a channels-last network."""
     convolutions = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
@@ -59,6 +59,13 @@ def make_optimiser(network: nn.Module, recipe: Recipe) -> Optimizer:
         {"params": [each for each in weights if each not in hidden and each.ndim > 1]},
         {"params": [each for each in weights if each.ndim <= 1], "weight_decay": 0.0},
     ]
+    if recipe.trunk_rate is not None:
+        trunk, slow = set(network.get_submodule("trunk").parameters()), {"lr": recipe.rate * recipe.trunk_rate}
+        parts = [(group, inner) for group in groups for inner in (False, True)]
+        groups = [
+            group | {"params": [each for each in group["params"] if (each in trunk) == inner]} | (slow if inner else {})
+            for group, inner in parts
+        ]
     if recipe.optimiser == "sgd":
         return SGD(groups, recipe.rate, momentum=0.9, weight_decay=recipe.decay)
     kind = {"muon": MuonAdamW, "adamw": AdamW}[recipe.optimiser]

@@ -15,7 +15,7 @@ from ..data.augment import Augment
 from ..data.regions import Regions
 from ..data.samples import LABELS
 
-# %% ../../nbs/train/recipe.ipynb #f23b7a69
+# %% ../../nbs/train/recipe.ipynb #29f909b5
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -41,6 +41,7 @@ class Recipe:
     start: str | None = None  # weights for every layer
     prune: Literal["random"] | None = None  # which filters to drop from wider weights; by default the weakest
     imitate: str | None = None  # a timm model to distil into the trunk, in place of learning the labels
+    trunk_rate: float | None = None  # the share of the rate that a network's `trunk` module gets
     thaw: tuple[tuple[str, ...], ...] | None = None  # the only modules that learn, in each equal part of the epochs
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'export', 'train']
 
-# %% ../../nbs/train/runs.ipynb #8f034b44
+# %% ../../nbs/train/runs.ipynb #324bff79
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,10 +23,13 @@ from ..infer.spec import ModelSpec
 from ..measure.evaluation import evaluate
 from ..measure.records import read_record, write_record
 from ..media.files import replacing
+from ..models.ember import Ember
 from ..models.network import Network
 from ..models.registry import build
+from .calibration import calibrate
 from .export import save_model, to_onnx
 from .fitting import CHECKPOINT, fit
+from .launching import launch
 from .recipe import Recipe
 from .speedups import best_precision
 from .transfer import RUN_WEIGHTS
@@ -88,7 +91,7 @@ def export(network: Network, recipe: Recipe, val: Sequence[Sample], folder: Path
         )
     return spec
 
-# %% ../../nbs/train/runs.ipynb #24849a9a
+# %% ../../nbs/train/runs.ipynb #8d48cc48
 def train(recipe: Recipe, splits: Splits, runs: Path | str, **trainer_options: Any) -> Run:
     """The run of this recipe on this data in the folder `runs`: found, continued or begun."""
     seen = fingerprint(*splits)
@@ -96,12 +99,18 @@ def train(recipe: Recipe, splits: Splits, runs: Path | str, **trainer_options: A
     if (folder / "run.json").exists():
         return Run(folder)
     work = folder / RUN_MODEL.parent
+    if launch().rank:  # only helps with the gradients, while the first process stores the run
+        fit(recipe, splits, work, Path(runs), **trainer_options)
+        launch().meet()
+        return Run(folder)
     with FileLock(work / "lock"):  # a second process with the same recipe waits, then finds the run done
         if (folder / "run.json").exists():
             return Run(folder)
         progress = fit(recipe, splits, work, Path(runs), **trainer_options)
         network, prefix = build(recipe.model, len(recipe.labels)), "student." if recipe.imitate else ""
         network.load_state_dict({name: progress.weights[prefix + name] for name in network.state_dict()})
+        if isinstance(network, Ember) and splits.val:
+            calibrate(network, splits.val, recipe.labels, recipe.size)
         with replacing(folder / RUN_WEIGHTS) as file:
             save_file(network.state_dict(), file)
         with replacing(folder / "history.csv") as file:
@@ -114,7 +123,9 @@ def train(recipe: Recipe, splits: Splits, runs: Path | str, **trainer_options: A
             "thresholds": dict(zip(spec.labels, spec.thresholds, strict=True)) if spec else {},
             "precision": trainer_options.get("precision", best_precision()),
             "threads": torch.get_num_threads(),
+            "processes": launch().processes,
         }
         write_record(folder / "run.json", record)
         (work / CHECKPOINT).unlink()
+    launch().meet()
     return Run(folder)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN_WEIGHTS', 'read_weights', 'load_weights', 'train_only']
 
-# %% ../../nbs/train/transfer.ipynb #4660a2eb
+# %% ../../nbs/train/transfer.ipynb #ebaf5c2e
 from pathlib import Path
 
 import torch
@@ -13,18 +13,34 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchvision.models import ShuffleNet_V2_X0_5_Weights
 
+from ..blocks.inverted import TIMM_NAME, from_timm
 from ..data.places import project_root
-from ..infer.predictor import RUN_MODEL
+from ..data.samples import LABELS
+from ..infer.predictor import RUN_MODEL, shipped_models
+from ..models.ember import Ember
 from ..models.network import Network
 from ..models.shufflenet import ShuffleNet
 from .pruning import keep_filters, strongest
 
-# %% ../../nbs/train/transfer.ipynb #5790ae46
+# %% ../../nbs/train/transfer.ipynb #80397798
 RUN_WEIGHTS = RUN_MODEL.with_name("network.safetensors")
 
 
-def read_weights(source: str, runs: Path) -> dict[str, Tensor]:
-    """The weights that `source` names. torchvision's names for ShuffleNet's become ours."""
+def _ember_weights(source: str, labels: tuple[str, ...]) -> dict[str, Tensor]:
+    if source == "imagenet":
+        import timm
+
+        return {f"trunk.{name}": value for name, value in from_timm(timm.create_model(TIMM_NAME, True)).items()}
+    if strange := [label for label in labels if label not in LABELS]:
+        raise ValueError(f"the shipped Ember knows {' and '.join(LABELS)}, not {strange[0]}")
+    weights, rows = load_file(shipped_models()[source].with_suffix(".safetensors")), list(map(LABELS.index, labels))
+    return {name: value[rows] if name.startswith(Ember.per_label) else value for name, value in weights.items()}
+
+# %% ../../nbs/train/transfer.ipynb #ac09b4c8
+def read_weights(source: str, runs: Path, model: str = "", labels: tuple[str, ...] = LABELS) -> dict[str, Tensor]:
+    """The weights that `source` names, for a recipe's model and labels. torchvision's names become ours."""
+    if source == "ember" or (source, model) == ("imagenet", "ember"):
+        return _ember_weights(source, labels)
     if source == "imagenet":
         weights = dict(ShuffleNet_V2_X0_5_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True, weights_only=True))
     else:
@@ -43,13 +59,18 @@ def _pruned(weights: dict[str, Tensor], filters: int, at_random: bool) -> dict[s
     keep_filters(conv, norm, donor.body.fc, torch.randperm(conv.out_channels)[:filters] if at_random else kept)
     return donor.state_dict()
 
-# %% ../../nbs/train/transfer.ipynb #bd31b1c8
+# %% ../../nbs/train/transfer.ipynb #ca4c79ef
 def load_weights(network: Network, weights: dict[str, Tensor], last_layer: bool, at_random: bool = False) -> None:
     """Give `network` its share of `weights`, which may be a larger network's. `at_random` prunes without ranking."""
     if isinstance(network, ShuffleNet) and "body.conv5.0.weight" in weights:
         weights = _pruned(weights, network.body.fc.in_features, at_random)
-    skipped = () if last_layer else ("body.fc.", "heads.")
-    wanted = {name: own for name, own in network.state_dict().items() if not name.startswith(skipped)}
+    skipped = ("taught",) if last_layer else ("body.fc.", "heads.")
+    within = "trunk." if isinstance(network, Ember) and not last_layer else ""
+    wanted = {
+        name: own
+        for name, own in network.state_dict().items()
+        if name.startswith(within) and not name.startswith(skipped)
+    }
     if unfit := [name for name, own in wanted.items() if name not in weights or weights[name].shape != own.shape]:
         raise ValueError(f"the starting weights are another network's: they have no {unfit[0]} of the right shape")
     network.load_state_dict({name: weights[name] for name in wanted}, strict=False)
