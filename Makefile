@@ -37,7 +37,7 @@ test: lint
 	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev_test --n_workers 2
 	$(BIN)/pytest
 
-test-slow: $(READY) peers .tools/bin/mediamtx
+test-slow: $(READY) peers .tools/.installed
 	$(BIN)/pytest -m slow
 
 $(READY): settings.ini setup.py
@@ -52,6 +52,7 @@ $(READY): settings.ini setup.py
 	.peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
-# An RTSP server for the tests, unless one is on the PATH.
-.tools/bin/mediamtx:
-	command -v mediamtx || micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge mediamtx
+# An RTSP server and a browser, for the slow tests.
+.tools/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge mediamtx firefox geckodriver gtk3 alsa-lib
+	touch $@

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Found', 'Outcome', 'scan']
 
-# %% ../../nbs/infer/cluster.ipynb #8ad53d3c
+# %% ../../nbs/infer/cluster.ipynb #5cdfa387
 import tempfile
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -60,12 +61,15 @@ def _tasks(files: Iterable[Found], size: int = 32) -> Iterator[list[Found]]:
             task = []
     yield task
 
-# %% ../../nbs/infer/cluster.ipynb #57c488f5
+# %% ../../nbs/infer/cluster.ipynb #c7d279d5
 def scan(
     files: Iterable[Found], model: Predictor, client: Any, confidence: float | None = None
 ) -> Iterator[Result | MediaError]:
     """A result for each frame, and an error for each file that cannot be read, from a `distributed.Client`."""
-    sent = client.submit(bytes, model.path.read_bytes())  # unlike scattered data, a task survives the loss of workers
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # Dask would rather it were scattered, but that is lost with a worker
+        sent = client.submit(bytes, model.path.read_bytes())
 
     def submit(task: list[Found]) -> tuple[list[Found], Any]:
         paths = [found.absolute() for found in task if isinstance(found, Path)]

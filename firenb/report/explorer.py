@@ -22,61 +22,62 @@ from ..infer.predictor import DEFAULT_MODEL, load, shipped_models
 from ..media.files import MediaError
 from ..media.frames import read_frames
 
-# %% ../../nbs/report/explorer.ipynb #b6a1b9c5
+# %% ../../nbs/report/explorer.ipynb #b0fedf5e
 SIDE, RATE, MOST_FRAMES = 800, 5, 3000  # frames are kept at this size, this many a second, for ten minutes
 
 
-def _keep_frames(name: str, content: bytes) -> list[tuple[float | None, bytes]]:
+def _keep_frames(path: Path) -> list[tuple[float | None, bytes]]:
     """The time and a shrunk copy of each kept frame: lossless for a picture, and a JPEG for a clip."""
-    frames = []
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "upload" + Path(name).suffix[:8])).write_bytes(content)
-        for frame in read_frames(path, SIDE, rate=RATE):
-            if len(frames) == MOST_FRAMES:
-                raise MediaError(name, f"the explorer takes up to {MOST_FRAMES // RATE // 60} minutes; use detect")
-            (image := Image.fromarray(frame.picture.pixels)).thumbnail((SIDE, SIDE))
-            image.save(buffer := io.BytesIO(), "BMP" if frame.time is None else "JPEG", quality=92)
-            frames.append((frame.time, buffer.getvalue()))
+    frames: list[tuple[float | None, bytes]] = []
+    for frame in read_frames(path, SIDE, rate=RATE):
+        if len(frames) == MOST_FRAMES:
+            raise MediaError(path, f"the explorer takes up to {MOST_FRAMES // RATE // 60} minutes; use detect")
+        (image := Image.fromarray(frame.picture.pixels)).thumbnail((SIDE, SIDE))
+        image.save(buffer := io.BytesIO(), "BMP" if frame.time is None else "JPEG", quality=92)
+        frames.append((frame.time, buffer.getvalue()))
     return frames
 
-# %% ../../nbs/report/explorer.ipynb #6675eafe
+# %% ../../nbs/report/explorer.ipynb #0ec989b7
 class Explorer(widgets.VBox):
     """A widget that shows any model's result on an uploaded file. `models` adds your own runs or ONNX files."""
 
     def __init__(self, models: Sequence[str | Path] = ()) -> None:
         self.frames: list[tuple[float | None, bytes]] = []
-        self.load, wide = cache(load), {"style": {"description_width": "8em"}, "layout": {"width": "30em"}}
-        self.upload = widgets.FileUpload(description="Picture or clip", layout={"width": "14em"})
+        self.load, wide = cache(load), {"style": {"description_width": "10em"}, "layout": {"width": "30em"}}
+        self.upload = widgets.FileUpload(description="Upload, up to 10 MB", layout={"width": "16em"})
+        self.path = widgets.Text(description="or a path", continuous_update=False, **wide)
         names = [*map(str, models), DEFAULT_MODEL, *shipped_models()]
         self.model = widgets.Dropdown(options=list(dict.fromkeys(names)), description="model", **wide)
         self.thresholds = {
             label: widgets.FloatSlider(min=0.01, max=1, step=0.01, description=f"{label} threshold", **wide)
             for label in ("fire", "smoke")
         }
-        self.frame = widgets.IntSlider(max=0, description="frame", disabled=True, **wide)
-        self.text, self.picture = widgets.HTML("Choose a file."), widgets.Image(format="jpeg")
+        self.frame = widgets.IntSlider(max=1, description="frame", disabled=True, **wide)
+        self.text, self.picture = widgets.HTML("Choose a picture or a clip."), widgets.Image(format="jpeg")
         self.picture.layout = {"display": "none", "max_width": "640px", "object_fit": "contain"}
-        controls = [self.upload, self.model, *self.thresholds.values(), self.frame]
+        controls = [self.upload, self.path, self.model, *self.thresholds.values(), self.frame]
         super().__init__([*controls, self.text, self.picture])
-        self.upload.observe(self._open, "value")
+        self.upload.observe(self._receive, "value")
+        self.path.observe(lambda change: self._open(Path(change["new"]).expanduser(), change["new"]), "value")
         self.model.observe(self._switch, "value")
         for slider in (*self.thresholds.values(), self.frame):
             slider.observe(self._show, "value")
         self._switch()
 
-    def _open(self, change: Any) -> None:
+    def _receive(self, change: Any) -> None:
         for file in change["new"]:
-            self.frames, self.name = [], file["name"]
-            try:
-                self.frames = _keep_frames(self.name, bytes(file["content"]))
-            except MediaError as error:
-                self._say(f"{self.name} cannot be read: {error.cause}")
-            self.frame.value, self.frame.max, self.frame.disabled = (
-                0,
-                max(0, len(self.frames) - 1),
-                len(self.frames) < 2,
-            )
-            self._show()
+            with tempfile.TemporaryDirectory() as folder:
+                (path := Path(folder, "upload" + Path(file["name"]).suffix[:8])).write_bytes(file["content"])
+                self._open(path, file["name"])
+
+    def _open(self, path: Path, name: str) -> None:
+        self.frames, self.name, self.frame.value = [], name, 0
+        try:
+            self.frames = _keep_frames(path)
+        except MediaError as error:
+            self._say(f"{name} cannot be read: {error.cause}")
+        self.frame.max, self.frame.disabled = max(1, len(self.frames) - 1), len(self.frames) < 2
+        self._show()
 
     def _switch(self, _: Any = None) -> None:
         spec = self.load(self.model.value).spec

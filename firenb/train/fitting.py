@@ -79,7 +79,7 @@ class Progress(NamedTuple):
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
 
-# %% ../../nbs/train/fitting.ipynb #feaba7ed
+# %% ../../nbs/train/fitting.ipynb #afc8bc3f
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -165,7 +165,7 @@ class Learner(lightning.LightningModule):
     def on_train_epoch_end(self) -> None:
         history, best_epoch, weights, _ = self.progress
         row = {"epoch": len(history) + 1} | {
-            name: float(total) / self.steps_an_epoch for name, total in self.sums.items()
+            name: float(self.trainer.strategy.reduce(total)) / self.steps_an_epoch for name, total in self.sums.items()
         }
         row |= {"train_s": time.perf_counter() - self.started, "loading_s": self.loading}
         if self.splits.val:
