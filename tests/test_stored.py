@@ -23,6 +23,7 @@ WEIGHT_LAYOUTS = {
     "inception-v1-onfire": "8ed67fdbdde8",
     "inception-v3-onfire": "16f7e75429b5",
     "inception-v4-onfire": "554b6a7cafe2",
+    "ember": "71cbc2b9f5e1",
 }
 
 
@@ -59,3 +60,10 @@ def test_a_format_1_split_opens(tmp_path):
     train, test = read_dataset(shutil.copy(FORMAT_1 / "split.json", tmp_path)).whole().splits.values()
     assert [each.image.stem for each in train + test] == ["a", "b", "c"]
     assert train[0].scene == train[1].scene != test[0].scene
+
+
+def test_a_format_3_model_runs():
+    """It always gives a verdict, two like boxes that vote, and flames on the left."""
+    result = firenb.load(ROOT / "tests/stored/format-3/model.onnx")(np.zeros((100, 100, 3), np.uint8))
+    np.testing.assert_allclose(result.boxes, [[5, 0, 55, 50]], atol=1e-4)
+    assert result.fire == pytest.approx(0.9) and result.mask[:, :50].all() and not result.mask[:, 50:].any()

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['ConvReLU', 'TIMM_NAME', 'Inverted', 'mobile_trunk', 'from_timm']
 
-# %% ../../nbs/blocks/inverted.ipynb #f63a0015
+# %% ../../nbs/blocks/inverted.ipynb #8b16a875
 from collections import OrderedDict
 from functools import partial
 
 from torch import Tensor, nn
+from torchvision.ops import StochasticDepth
 
 from .conv import Conv
 
-# %% ../../nbs/blocks/inverted.ipynb #3a91ab4b
+# %% ../../nbs/blocks/inverted.ipynb #42fde68f
 ConvReLU = partial(Conv, activation=partial(nn.ReLU, inplace=True))
 
 
@@ -28,6 +29,7 @@ class Inverted(nn.Module):
             ConvReLU(inputs, wide),
             *([ConvReLU(wide, wide, after, stride, wide)] if after else []),
             Conv(wide, outputs, activation=None),
+            *([StochasticDepth(0, "row")] if self.residual else []),  # a recipe's `drop_path` sets its chance
         )
 
     def forward(self, x: Tensor) -> Tensor:

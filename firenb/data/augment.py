@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'UNKNOWN', 'Augment', 'Batch', 'to_input', 'Batches']
 
-# %% ../../nbs/data/augment.ipynb #3fb25df8
+# %% ../../nbs/data/augment.ipynb #4c894856
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,10 +19,11 @@ from torch.utils.data import Dataset
 
 from .cache import cache_images
 from .labels import read_mask
+from .lights import add_lights
 from .pasting import cut_flames, paste_flame
 from .samples import Box, Sample
 
-# %% ../../nbs/data/augment.ipynb #d8cd437f
+# %% ../../nbs/data/augment.ipynb #e3336412
 @dataclass(frozen=True)
 class Augment:
     """How much to vary the training pictures. Each factor is drawn between its inverse and itself."""
@@ -37,11 +38,12 @@ class Augment:
     degrade: float = 0.15  # chance each of blur and of JPEG damage, so that sharpness is no clue
     grey: float | None = None  # chance of losing all colour, as a camera does at night
     paste: float | None = None  # chance of a pasted flame, and of a decoy, in a picture with no fire; needs masks
+    lights: float | None = None  # chance that an empty picture becomes a lit night; others get lights less often
 
 
 PLAIN = Augment(scale=1, aspect=1, flip=0, colour=1, degrade=0)
 
-# %% ../../nbs/data/augment.ipynb #a711daea
+# %% ../../nbs/data/augment.ipynb #3b0645dd
 UNKNOWN = 255
 
 
@@ -54,6 +56,7 @@ class Batch(NamedTuple):
     verdicts: Tensor  # B×L: 1, 0, or NaN where it is not known
     unsure: Tensor = torch.empty(0, 6)  # like `boxes`: regions that may hold objects which `boxes` lacks
     flames: Tensor = torch.empty(0)  # B × S/2 × S/2 uint8, if any picture has a mask: 0 to 254, or UNKNOWN
+    layout: Tensor = torch.empty(0, 10)  # a tile's picture, source, corners, scale and shift, in fractions of the sides
 
 # %% ../../nbs/data/augment.ipynb #c8a162b7
 def _factors(rng: np.random.Generator, most: float, shape: tuple[int, ...]) -> np.ndarray:
@@ -126,7 +129,7 @@ def _objects(sample: Sample, labels: Sequence[str]) -> np.ndarray:
     rows = [(labels.index(box.label), *box[1:], sample.boxes is not None) for box in boxes if box.label in labels]
     return np.array(rows, np.float32).reshape(-1, 6)
 
-# %% ../../nbs/data/augment.ipynb #4fe7db1e
+# %% ../../nbs/data/augment.ipynb #4784ba3f
 class Batches(Dataset[Batch]):
     """All the batches of a training run, numbered through the epochs."""
 
@@ -179,11 +182,18 @@ class Batches(Dataset[Batch]):
             _paste(images[at[0]], cached[sources[at]], tiles[at], scale[at], shift[at])
         layout = np.nonzero(shown)[0], *(each[shown] for each in (sources, tiles, scale, shift))
         (boxes, verdicts, unsure), flames = self._targets(*layout), self._flames(side, *layout)
+        if self.augment.lights:
+            calm = (verdicts == 0).all(1)  # darkness would hide smoke
+            for picture in np.flatnonzero(rng.random(len(calm)) < self.augment.lights / np.where(calm, 1, 4)):
+                add_lights(rng, images[picture], night=calm[picture])
         if self.cut_outs:
             boxes = np.vstack([boxes, *self._add_flames(rng, images, verdicts, flames)], dtype=np.float32)
         _degrade(rng, images, self.augment.degrade)
         colours = _colours(rng, len(first), self.augment.colour, self.augment.grey)
-        return Batch(*map(torch.from_numpy, (images, colours, boxes, verdicts, unsure, flames)))
+        moves = np.column_stack(layout) / np.repeat([1, side, side / self.size, side], [2, 4, 2, 2])
+        return Batch(
+            *map(torch.from_numpy, (images, colours, boxes, verdicts, unsure, flames, moves.astype(np.float32)))
+        )
 
     def _add_flames(
         self, rng: np.random.Generator, images: np.ndarray, verdicts: np.ndarray, flames: np.ndarray

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD_KEYS', 'Result', 'interpret']
 
-# %% ../../nbs/infer/result.ipynb #78517744
+# %% ../../nbs/infer/result.ipynb #9c7ee388
 import io
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from .boxes import suppress
+from .boxes import suppress, vote
 from .spec import ModelSpec
 from .superpixels import region_means, segment
 from ..media.drawing import draw_boxes, draw_caption, draw_mask, draw_regions
@@ -134,7 +134,7 @@ class Result:
         Image.fromarray(self.draw(small)).save(buffer, "JPEG", quality=85)
         return buffer.getvalue()
 
-# %% ../../nbs/infer/result.ipynb #859532c4
+# %% ../../nbs/infer/result.ipynb #14751dcd
 def interpret(
     outputs: dict[str, np.ndarray],
     spec: ModelSpec,
@@ -166,8 +166,11 @@ def interpret(
         kept = [suppress(boxes, scores, cut) for scores, cut in zip(by_label, cuts, strict=True)]
         rows, classes = np.concatenate(kept), np.repeat(np.arange(len(kept)), [len(each) for each in kept])
         order = np.argsort(-by_label[classes, rows], kind="stable")
+        corners = boxes[rows]
+        if spec.vote is not None:
+            corners = np.concatenate([vote(boxes, *each, spec.vote) for each in zip(by_label, kept, strict=True)])
         rows, classes = rows[order], classes[order]
-        result.boxes = boxes[rows] * np.array([picture.width, picture.height] * 2, np.float32)
+        result.boxes = corners[order] * np.array([picture.width, picture.height] * 2, np.float32)
         result.scores = by_label[classes, rows]
         result.labels = [spec.labels[index] for index in classes]
     return result

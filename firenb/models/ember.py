@@ -19,7 +19,7 @@ from ..blocks.inverted import ConvReLU, mobile_trunk
 from ..data.samples import Sample
 from .network import Network
 
-# %% ../../nbs/models/ember.ipynb #d0f505be
+# %% ../../nbs/models/ember.ipynb #aed3be98
 STRIDES, NECK = (8, 16, 32), 64
 
 
@@ -31,6 +31,7 @@ class Raw(NamedTuple):
     scores: Tensor  # B×A×L
     scene: Tensor  # B×L: the verdict from the whole picture's mean
     flames: Tensor  # B × H/2 × W/2
+    trunk: tuple[Tensor, Tensor]  # its map at stride 16, and its last
 
 # %% ../../nbs/models/ember.ipynb #4ee2a1ff
 def _separable(width: int, kernel: int = 3) -> nn.Module:
@@ -82,11 +83,11 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #d0fcd520
+# %% ../../nbs/models/ember.ipynb #28f5c466
 class Ember(Network):
     """firenb's own network."""
 
-    task = "ember"
+    task, vote = "ember", 0.6
     per_label = ("scores.", "scene.", "mix")  # the weights that have a row for each label
     mix: Tensor
     taught: Tensor
@@ -119,9 +120,8 @@ class Ember(Network):
         )
         reach, shares = 8 * strides * centres.new_tensor([-1, -1, 1, 1]), sides.sigmoid()  # at most eight cells
         boxes = centres.repeat(1, 2) + shares * shares * reach
-        return Raw(
-            centres, boxes, scores, self.scene(self.drop(mean)).flatten(1).float(), self.flames(edges, levels[0])
-        )
+        scene = self.scene(self.drop(mean)).flatten(1).float()
+        return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (maps[1], wide))
 
     def evidence(self, raw: Raw) -> Tensor:
         """B×L×3: what `mix` weighs."""

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #ac75314f
+# %% ../../nbs/models/network.ipynb #5a301d56
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
     task = "classify"
     stride = 32  # the input's sides must be multiples of this
+    vote: float | None = None  # as in the model file
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         """The outputs that `firenb.load` reads."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predict', 'CHECKPOINT', 'validate', 'Progress', 'Learner', 'RunBar', 'quiet', 'fit']
 
-# %% ../../nbs/train/fitting.ipynb #430c581c
+# %% ../../nbs/train/fitting.ipynb #1be22e86
 import contextlib
 import copy
 import logging
@@ -24,6 +24,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
+from torchvision.ops import StochasticDepth
 from tqdm import tqdm
 
 from ..data.augment import Batch, Batches, to_input
@@ -39,6 +40,7 @@ from ..models.network import Network
 from ..models.registry import build
 from .distillation import Imitation, load_teacher
 from .frozen import FeatureBatches, compute_features, frozen_stages, run_stages
+from .guidance import Guide, cache_features
 from .launching import launch
 from .losses import LOSSES
 from .optimisers import make_optimiser, rate_factor
@@ -46,23 +48,23 @@ from .recipe import Recipe
 from .speedups import best_precision, keep_freed_memory, speed_up
 from .transfer import load_weights, read_weights, train_only
 
-# %% ../../nbs/train/fitting.ipynb #cff5ef41
+# %% ../../nbs/train/fitting.ipynb #e9c2909b
 Predict = Callable[[slice], dict[str, Tensor]]  # the outputs for some of the `val` pictures
 
 
-def _results(predict: Predict, count: int, recipe: Recipe) -> Iterator[Result]:
-    spec = ModelSpec(recipe.model, recipe.labels, recipe.size, recipe.size, (0.5,) * len(recipe.labels))
+def _results(predict: Predict, count: int, recipe: Recipe, vote: float | None) -> Iterator[Result]:
+    spec = ModelSpec(recipe.model, recipe.labels, recipe.size, recipe.size, (0.5,) * len(recipe.labels), vote=vote)
     unseen = Picture(np.empty((0, 0, 3), np.uint8), recipe.size, recipe.size)
     for start in range(0, count, recipe.batch):
         outputs = predict(slice(start, start + recipe.batch))
         for each in zip(*(output.cpu().numpy() for output in outputs.values()), strict=True):
             yield interpret(dict(zip(outputs, each, strict=True)), spec, unseen, LOWEST_SCORE)
 
-# %% ../../nbs/train/fitting.ipynb #34ea6b3d
+# %% ../../nbs/train/fitting.ipynb #603225c0
 @torch.no_grad()
-def validate(predict: Predict, splits: Splits, recipe: Recipe) -> dict[str, float]:
+def validate(predict: Predict, splits: Splits, recipe: Recipe, vote: float | None = None) -> dict[str, float]:
     """The scores on `val`, and under `score` the one that picks the best epoch."""
-    evaluation = Evaluation(_results(predict, len(splits.val), recipe), splits.val)
+    evaluation = Evaluation(_results(predict, len(splits.val), recipe, vote), splits.val)
     scores = evaluation.scores()
     balanced = [
         verdict_scores(truth, chances >= evaluation.threshold(label))["balanced"]
@@ -79,7 +81,7 @@ class Progress(NamedTuple):
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
 
-# %% ../../nbs/train/fitting.ipynb #afc8bc3f
+# %% ../../nbs/train/fitting.ipynb #66c4bd6c
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -170,7 +172,7 @@ class Learner(lightning.LightningModule):
         row |= {"train_s": time.perf_counter() - self.started, "loading_s": self.loading}
         if self.splits.val:
             with self.trainer.precision_plugin.forward_context():
-                scores = validate(self.predict_val, self.splits, self.recipe)
+                scores = validate(self.predict_val, self.splits, self.recipe, self.network.vote)
             row |= {f"val/{name}": value for name, value in scores.items()}
         history = [*history, row | {"epoch_s": time.perf_counter() - self.started}]
         if not row.get("val/score", np.nan) < history[best_epoch - 1].get("val/score", np.nan):  # no score: the latest
@@ -214,7 +216,7 @@ def quiet(*loggers: str) -> Iterator[None]:
             logger.setLevel(logging.ERROR)
         yield
 
-# %% ../../nbs/train/fitting.ipynb #729fe131
+# %% ../../nbs/train/fitting.ipynb #3d359eb2
 CHECKPOINT = "checkpoint.ckpt"
 
 
@@ -246,6 +248,11 @@ def _first_network(recipe: Recipe, splits: Splits, runs: Path) -> Network:
     if source := recipe.start or recipe.trunk:
         weights = read_weights(source, runs, recipe.model, recipe.labels)
         load_weights(network, weights, bool(recipe.start), recipe.prune == "random")
+    for layer in network.modules():
+        if isinstance(layer, StochasticDepth):
+            layer.p = recipe.drop_path or 0
+    if recipe.guide:
+        network.add_module("guide", Guide(cache_features(splits.train, recipe.guide)))
     return Imitation(network, load_teacher(recipe.imitate)) if recipe.imitate else network
 
 # %% ../../nbs/train/fitting.ipynb #2985c232

@@ -56,10 +56,12 @@ def detection_loss(network: Yolo, levels: list[Tensor], batch: Batch, recipe: Re
     totals = torch.stack(parts).sum(0) / max(count, len(batch.images))
     return dict(zip(("box", "object", "class"), totals, strict=True))
 
-# %% ../../nbs/train/losses.ipynb #1ba7d67c
+# %% ../../nbs/train/losses.ipynb #3ca63735
 def ember_loss(network: Ember, raw: Raw, batch: Batch, recipe: Recipe) -> dict[str, Tensor]:
     """The losses of the verdict, the boxes and the flames."""
     parts = verdict_loss(network, raw.scene, batch, recipe)
+    if recipe.guide:
+        parts["guide"] = network.get_submodule("guide")(*raw.trunk, batch)
     if "boxes" in network.gives:
         parts |= box_losses(raw, batch, recipe.iou_power)
     return parts | ({"flames": flame_loss(raw.flames, batch.flames)} if "flames" in network.gives else {})
