@@ -92,7 +92,7 @@ def test_wrong_usage_exits_with_2(arguments, tmp_path):
 
 def test_a_second_run_does_not_judge_its_own_copies(folder):
     first, second = (run_firenb("detect", ".", "--out", "north", cwd=folder) for _ in range(2))
-    assert first.stdout == second.stdout and "skipped 3 annotated copies" in second.stderr
+    assert first.stdout == second.stdout and "skipped 6 annotated copies and masks" in second.stderr
 
 
 def test_a_name_outside_the_terminals_encoding_is_escaped(folder):

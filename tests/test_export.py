@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from firenb.data.scenes import make_scene
 from firenb.infer.spec import ModelSpec
 from firenb.models.network import Network
 from firenb.train.export import save_model, to_onnx
+from firenb.train.transfer import read_weights
 
 
 @pytest.mark.parametrize("name", ["yolov5s", "yolov5s-lightweight"])
@@ -24,6 +27,18 @@ def test_exported_detectors_equal_pytorch(name, tmp_path):
     model = firenb.load(save_model(to_onnx(network, 192, 128), spec, tmp_path / "model.onnx"))
     for key, found in zip(expected, model.session.run(list(expected), {"image": images[:1].numpy()}), strict=True):
         np.testing.assert_allclose(found, expected[key], atol=1e-3, rtol=1e-3)
+
+
+def test_the_shipped_ember_equals_its_pytorch_weights():
+    network, model = firenb.build("ember").eval(), firenb.load()
+    network.load_state_dict(read_weights("ember", Path()))
+    for seed in range(3):
+        image = make_scene(seed, model.spec.width, True, True).pixels[None]
+        with torch.no_grad():
+            expected = network.predict(to_input(torch.from_numpy(image)))
+        assert list(expected) == ["verdict", "boxes", "scores", "flames"]
+        for key, found in zip(expected, model.session.run(list(expected), {"image": image}), strict=True):
+            np.testing.assert_allclose(found, expected[key], atol=1e-3)
 
 
 class Redness(Network):

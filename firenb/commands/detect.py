@@ -23,7 +23,7 @@ from ..infer.result import Result
 from ..media.files import MediaError
 from ..media.frames import find_media
 
-# %% ../../nbs/commands/detect.ipynb #70984d5e
+# %% ../../nbs/commands/detect.ipynb #b2dcfa0e
 def _describe(result: Result) -> str:
     page = "" if result.frame is None else f", page {result.frame + 1}"
     where = f"{result.source}{page if result.time is None else f' at {result.time:.2f} s'}"
@@ -40,7 +40,7 @@ def _inputs(sources: list[str], out: Path | None) -> list[Path | MediaError]:
         found for found in files if isinstance(found, MediaError) or found.parent.resolve() / found.name not in made
     ]
     if len(kept) < len(files):
-        say(f"skipped {len(files) - len(kept)} annotated copies in {out}", error=True)
+        say(f"skipped {len(files) - len(kept)} annotated copies and masks in {out}", error=True)
     return kept
 
 # %% ../../nbs/commands/detect.ipynb #ef5048b8

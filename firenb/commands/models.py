@@ -19,11 +19,11 @@ from .console import Data, JsonFlag, Model, Names, Threads, Tiles, exit_on, read
 from ..infer.predictor import DEFAULT_MODEL, load
 from ..media.files import replacing
 
-# %% ../../nbs/commands/models.ipynb #020e7e37
+# %% ../../nbs/commands/models.ipynb #19947ad7
 def train(
     path: Data,
     model: Annotated[
-        str | None, Option(help="The network; by default a detector for boxes, and else a classifier.")
+        str | None, Option(help="A network to train from random weights; by default the shipped Ember is fine-tuned.")
     ] = None,
     names: Names = None,
     epochs: Annotated[int | None, Option(min=1)] = None,

@@ -52,16 +52,16 @@ def as_text(path: str) -> str:
     """A path as a cell of a CSV file."""
     return f"./{path}" if path.startswith(("=", "+", "-", "@", "\t", "\r", "\n", " ")) else path
 
-# %% ../../nbs/infer/output.ipynb #d51f79c8
+# %% ../../nbs/infer/output.ipynb #2844160a
 def earlier_outputs(folder: Path) -> set[Path]:
-    """The annotated copies that the tables in `folder` list."""
+    """The annotated copies and masks that the tables in `folder` list."""
     names = set()
     for table in folder.glob("results*.csv"):
         with table.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            names |= {row.get("output") for row in csv.DictReader(file)}
+            names |= {row.get(column) for row in csv.DictReader(file) for column in ("output", "mask")}
     return {folder.resolve() / name for name in names if name}
 
-# %% ../../nbs/infer/output.ipynb #ef194bac
+# %% ../../nbs/infer/output.ipynb #82d723dd
 class Output:
     """A folder that results are saved to. Close it when done."""
 
@@ -72,7 +72,7 @@ class Output:
         self.file = self._claim("results", ".csv").open(
             "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
         )
-        self.table = csv.DictWriter(self.file, [*RECORD_KEYS, "output", "error"])
+        self.table = csv.DictWriter(self.file, [*RECORD_KEYS, "output", "error", "mask"])
         self.table.writeheader()
 
     def save(self, results: Iterable[Result]) -> Iterator[Result]:
@@ -80,16 +80,16 @@ class Output:
         with contextlib.ExitStack() as stack:
             video = None
             for result in results:
-                source = Path(str(result.source))
+                source, mask = Path(str(result.source)), None
                 if result.time is None:
                     path = self._claim(source.stem, ".jpg")
-                    self._save_picture(result, source, path)
+                    mask = self._save_picture(result, source, path)
                 else:
                     if video is None:
                         path = self._claim(source.stem, ".mp4")
                         video = stack.enter_context(contextlib.closing(VideoWriter(path, result.width, result.height)))
                     video.write(result.draw(), result.time)
-                self._row(result.to_dict() | {"output": as_text(path.name)})
+                self._row(result.to_dict() | {"output": as_text(path.name), "mask": mask and as_text(mask.name)})
                 yield result
 
     def fail(self, error: MediaError) -> None:
@@ -99,11 +99,14 @@ class Output:
     def close(self) -> None:
         self.file.close()
 
-    def _save_picture(self, result: Result, source: Path, path: Path) -> None:
+    def _save_picture(self, result: Result, source: Path, path: Path) -> Path | None:
+        """Save the annotated picture, and give the path of its mask if it has one."""
         shrunk = result.picture.pixels.shape[:2] != (result.height, result.width)
         Image.fromarray(result.draw(read_image(source).pixels if shrunk else None)).save(path, quality=90)
-        if (mask := result.mask) is not None:
-            Image.fromarray(mask.astype(np.uint8) * 255).save(self._claim(f"{path.stem}-mask", ".png"))
+        if (mask := result.mask) is None:
+            return None
+        Image.fromarray(mask.astype(np.uint8) * 255).save(file := self._claim(f"{path.stem}-mask", ".png"))
+        return file
 
     def _row(self, record: dict[str, Any]) -> None:
         boxes = None if record.get("boxes") is None else json.dumps(record["boxes"])

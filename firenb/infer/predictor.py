@@ -21,10 +21,10 @@ from .tiles import MAX_TILES, look_in_tiles
 from ..media.frames import read_frames
 from ..media.images import ImageLike, Picture, read_image, resize
 
-# %% ../../nbs/infer/predictor.ipynb #a8245d41
+# %% ../../nbs/infer/predictor.ipynb #eb4c671b
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-DEFAULT_MODEL = "yolov5s-lightweight"
+DEFAULT_MODEL = "ember"
 RUN_MODEL = Path("weights/model.onnx")  # where a run's folder keeps its export
 
 Provider = str | tuple[str, dict[str, Any]]

@@ -32,7 +32,7 @@ def _share(outcomes: Sequence[tuple[object, bool]]) -> dict[str, Any]:
     ((low, high),) = bootstrap(lambda weights: {"share": ratio(weights @ happened, weights.sum())}, scenes).values()
     return {"count": len(outcomes), "share": happened.mean(), "low": low, "high": high}
 
-# %% ../../nbs/measure/breakdowns.ipynb #6bd2f4c9
+# %% ../../nbs/measure/breakdowns.ipynb #8f9804fc
 SIZES = {"under 10%": 0.1, "10% to 30%": 0.3, "over 30%": np.inf}
 
 
@@ -45,8 +45,8 @@ def by_size(results: Iterable[Result], samples: Sequence[Sample]) -> Rows:
             shown = np.array(result.boxes)[np.array(result.labels, str) == label] / ([result.width, result.height] * 2)
             sizes, scene = np.digitize(np.sqrt(areas(truth)), list(SIZES.values())), sample.scene or index
             groups[label, "pictures flagged", sizes.max()].append((scene, result.verdicts[label]))
-            for size, found in zip(sizes, (pairwise_iou(truth, shown) >= 0.5).any(1), strict=True):
-                groups[label, "objects found", size].append((scene, found))
+            for size, overlaps in zip(sizes, pairwise_iou(truth, shown), strict=True):
+                groups[label, "objects found", size].append((scene, bool((overlaps >= 0.5).any())))
     return [
         {"label": label, "of": kind, "size": list(SIZES)[size]} | _share(outcomes)
         for (label, kind, size), outcomes in sorted(groups.items())

@@ -24,7 +24,7 @@ from .detections import box_scores, match, precision_curve
 from .intervals import bootstrap
 from .verdicts import best_threshold, ratio, verdict_scores
 
-# %% ../../nbs/measure/evaluation.ipynb #48722a2c
+# %% ../../nbs/measure/evaluation.ipynb #d2163864
 LOWEST_SCORE = 0.001  # AP needs the whole curve, so boxes are kept down to here
 
 
@@ -49,7 +49,7 @@ def _mask_counts(result: Result, sample: Sample) -> np.ndarray:
     found: Any = result.mask_at(*truth.shape[::-1])
     counts[:2] = (found & truth).sum(), (found | truth).sum()
     if result.regions is not None:
-        said = region_means(result.coarse_mask, result.regions) > 0.5  # type: ignore[arg-type]
+        said = region_means(result.coarse_mask, result.regions) > 0.5
         counts[2:6] = np.bincount(2 * label_regions(sample, result.regions).astype(int) + said, minlength=4)
     if result.flames is not None:
         levels = np.minimum(cv2.resize(result.flames, truth.shape[::-1]) * LEVELS, LEVELS - 1).astype(int)

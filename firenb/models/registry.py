@@ -26,9 +26,9 @@ NETWORKS: dict[str, Callable[..., Network]] = {
     "ember": Ember,
 }
 
-# %% ../../nbs/models/registry.ipynb #f26da241
+# %% ../../nbs/models/registry.ipynb #54047b3e
 def build(name: str, classes: int | None = None) -> Network:
-    """An untrained network. By default a detector has two classes and a classifier one. Nothing is downloaded."""
+    """An untrained network, with no download. By default one that gives boxes has two classes, and the others one."""
     if name not in NETWORKS:
         raise ValueError(f"there is no network {name!r}; choose from {', '.join(NETWORKS)}")
     if classes is not None and classes < 1:

@@ -29,7 +29,7 @@ from ..measure.speed import thread_limit
 from .bench import timing_inputs
 from .study import Study
 
-# %% ../../nbs/report/bench_watch.ipynb #0ba89c88
+# %% ../../nbs/report/bench_watch.ipynb #edcad73e
 WIDTH, HEIGHT, FPS, BITS = 640, 360, 15, 16
 
 
@@ -43,7 +43,7 @@ def _clip(frames: int) -> list[bytes]:
         for number in range(frames):
             pixels, start = cv2.add(np.roll(scene, number, 1), noise[number % 7]), sent.tell()
             pixels[:16] = 255 * (number >> np.arange(BITS) & 1).repeat(WIDTH // BITS)[:, None]
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(pixels, np.uint8))))
             chunks.append(sent.getvalue()[start:])
     return chunks
 

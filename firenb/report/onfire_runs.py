@@ -53,12 +53,12 @@ def nasnet_recipe(study: Study, name: str, pretrained: bool = True) -> Recipe:
     largest = "nasnet-v01" if NASNETS[name].filters == 1056 else "nasnet-v05"
     return _with_trunk(study, recipe, largest) if pretrained else recipe
 
-# %% ../../nbs/report/onfire_runs.ipynb #93f3e8eb
+# %% ../../nbs/report/onfire_runs.ipynb #99b122f1
 def nasnet_runs(study: Study) -> Iterator[Run]:
-    """The eight variants, and then the two with random trunks."""
+    """The eight variants, and then four of them with random trunks."""
     for name in _chosen(study, [name for name in NASNETS if name != "nasnet-onfire"]):
         yield study.run(nasnet_recipe(study, name))
-    for name in _chosen(study, ["nasnet-v03", "nasnet-v07"]):
+    for name in _chosen(study, ["nasnet-v01", "nasnet-v03", "nasnet-v05", "nasnet-v07"]):
         yield study.run(nasnet_recipe(study, name, pretrained=False))
 
 # %% ../../nbs/report/onfire_runs.ipynb #7efe4595

@@ -64,7 +64,7 @@ def cost_table(study: Study, rows: Sequence[Row], number: int) -> pd.DataFrame:
         )
     return beside_paper(pd.DataFrame(lines), number).assign(processor=record["environment"]["processor"])
 
-# %% ../../nbs/report/onfire_speed.ipynb #93153695
+# %% ../../nbs/report/onfire_speed.ipynb #aff30743
 PLATFORMS = {  # and the paper's rates for NasNet and for ShuffleNet
     "CPU, PyTorch": (7, 40),
     "CPU, ONNX Runtime": (None, None),
@@ -79,7 +79,7 @@ def _platforms(name: str) -> dict[str, Judge]:
     with tempfile.TemporaryDirectory() as folder:
         spec = ModelSpec(name, ("fire",), 224, 224, (0.5,))
         exported = load(save_model(to_onnx(build(name), 224, 224), spec, Path(folder, "model.onnx")))
-    judges = [authors_pipeline(build(name)), exported]
+    judges: list[Judge] = [authors_pipeline(build(name)), exported]
     if torch.cuda.is_available():
         judges += [authors_pipeline(build(name).to("cuda", kind)) for kind in (torch.float32, torch.float16)]
     return {f"{name}/{platform}": judge for platform, judge in zip(PLATFORMS, judges, strict=False)}

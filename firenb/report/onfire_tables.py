@@ -67,36 +67,38 @@ def table2(study: Study, runs: Iterable[Run]) -> pd.DataFrame:
         rows.append(row | {"last convolution": 192 * (1024 - pruned)} | _accuracy(study, run))
     return pd.DataFrame(rows).join(PAPER_TABLE2, on="network")
 
-# %% ../../nbs/report/onfire_tables.ipynb #d5838fc3
-def _points(axis: Any, table: pd.DataFrame, by: str, first: str, nudge: float) -> None:
+# %% ../../nbs/report/onfire_tables.ipynb #c99cccfb
+def _points(axis: Any, table: pd.DataFrame, by: str, nudge: float) -> None:
     for index, (kind, rows) in enumerate(table.groupby(by, sort=False)):
         sizes, scores = rows["parameters"] / 1e6 + index * nudge, rows["balanced"]
         bars = (scores - rows["balanced low"], rows["balanced high"] - scores)
         look = {"fmt": "os"[index], "color": COLOURS[index], "mfc": ["black", "white"][index], "lw": 0.8, "ms": 4}
         axis.errorbar(sizes, scores, bars, label=f"{by}: {kind}", **look)
         for name, size, top in zip(rows["network"], sizes, rows["balanced high"], strict=True):
-            if kind == first or by == "trunk":
+            if index == 0:
                 axis.annotate(name[-1], (size, top), (0, 2), textcoords="offset points", ha="center", size=8)
     axis.legend(loc="lower right")
-    axis.set(xlabel="parameters (millions)", ymargin=0.3)
+    axis.set(xlabel="parameters (millions)", ymargin=0.15)
 
 
 def figure4(nasnets: pd.DataFrame, shufflenets: pd.DataFrame) -> Plot:
-    """Accuracy against size, from Tables I and II. A point bears its variant's number."""
+    """Accuracy against size, from Tables I and II. A point bears its variant's number, and its control is beside it."""
     with style():
-        left, right = (figure := Plot(figsize=(8, 3.3))).subplots(1, 2)
-        _points(left, nasnets, "trunk", "pretrained", 0.04)
-        _points(right, shufflenets, "chosen by", "L2 norm", 0.002)
+        left, right = (figure := Plot(figsize=(8, 3.3))).subplots(1, 2, sharey=True)
+        _points(left, nasnets, "trunk", 0.04)
+        _points(right, shufflenets, "chosen by", 0.002)
         left.set(title="A. NasNet variants", ylabel="test balanced accuracy, 95% interval")
         right.set(title="B. ShuffleNet's last convolution, pruned in steps")
     return figure
 
-# %% ../../nbs/report/onfire_tables.ipynb #6cd4328c
+# %% ../../nbs/report/onfire_tables.ipynb #ec1671f0
 def comparison_table(rows: Sequence[Row], number: int) -> pd.DataFrame:
     """Table III, of whole frames, or Table IV, of superpixels: a line for each row and test set."""
     lines = [
         {"network": row.network, "weights": row.weights, "set": name}
-        | score_columns(tested, "regions" if row.regions else "fire", [*RATES, "balanced"])
+        | score_columns(
+            tested, "regions" if row.regions else "fire", ["FPR"] if name == "skies" else [*RATES, "balanced"]
+        )
         | score_columns(tested, "mask", ["IoU"])
         | {"training": row.training}
         for row in rows

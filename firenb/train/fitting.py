@@ -81,7 +81,7 @@ class Progress(NamedTuple):
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
 
-# %% ../../nbs/train/fitting.ipynb #66c4bd6c
+# %% ../../nbs/train/fitting.ipynb #1c75f8ea
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -133,10 +133,10 @@ class Learner(lightning.LightningModule):
     def on_train_epoch_start(self) -> None:
         if thaw := self.recipe.thaw:
             train_only(self.network, thaw[self.current_epoch * len(thaw) // self.recipe.epochs])
-        self.pairs = [  # of the average and of the network
+        self.averaged, self.live = (
             [each.data for each in (*network.parameters(), *network.buffers()) if each.is_floating_point()]
             for network in (self.average, self.network)
-        ]
+        )
         self.sums: dict[str, Any] = defaultdict(float)
         self.started = self.waiting_since = time.perf_counter()
         self.loading = 0.0
@@ -161,7 +161,7 @@ class Learner(lightning.LightningModule):
 
     def on_train_batch_end(self, *_: Any) -> None:
         keep = min(self.recipe.average, self.global_step / (self.global_step + 9))  # forget the first steps fast
-        torch._foreach_lerp_(*self.pairs, 1 - keep)
+        torch._foreach_lerp_(self.averaged, self.live, 1 - keep)
         self.waiting_since = time.perf_counter()
 
     def on_train_epoch_end(self) -> None:
