@@ -51,7 +51,9 @@ def test_a_yes_has_a_box_and_a_no_has_none(tiles, shape):
         assert {label for label, yes in result.verdicts.items() if yes} == set(result.labels)
         assert result.has_fire or not result.mask.any()
         assert lenient.probabilities == result.probabilities
-        assert all(np.isclose(lenient.boxes, box, atol=1e-2).all(1).any() for box in result.boxes[result.scores >= 0.001])
+        assert all(
+            np.isclose(lenient.boxes, box, atol=1e-2).all(1).any() for box in result.boxes[result.scores >= 0.001]
+        )
 
 
 def test_fine_tuning_for_smoke_alone_starts_from_the_smoke_weights(corpus, tmp_path):
