@@ -495,6 +495,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                      'firenb.media.images.UnknownFormatError': ( 'media/images.html#unknownformaterror',
                                                                                  'firenb/media/images.py'),
                                      'firenb.media.images._check_ending': ('media/images.html#_check_ending', 'firenb/media/images.py'),
+                                     'firenb.media.images.brighten': ('media/images.html#brighten', 'firenb/media/images.py'),
                                      'firenb.media.images.check_size': ('media/images.html#check_size', 'firenb/media/images.py'),
                                      'firenb.media.images.decode': ('media/images.html#decode', 'firenb/media/images.py'),
                                      'firenb.media.images.is_known': ('media/images.html#is_known', 'firenb/media/images.py'),

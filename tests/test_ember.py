@@ -67,3 +67,8 @@ def test_class_folders_give_a_verdict_and_nothing_stale(corpus, pixels, tmp_path
     photos = corpus.read("photos", "val")
     result = train(replace(SHORT, labels=("fire",), epochs=4), Splits(photos, photos), tmp_path).model()(pixels)
     assert result.has_fire and (result.has_smoke, result.boxes, result.mask) == (None, None, None)
+
+
+def test_an_underexposed_fire_is_still_a_fire(ember):
+    assert ember(make_blaze(3).pixels // 5).has_fire
+    assert not ember(np.random.default_rng(0).integers(0, 12, (240, 320, 3), np.uint8)).has_fire

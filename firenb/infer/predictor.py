@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'RUN_MODEL', 'Provider', 'shipped_models', 'find_model', 'open_session', 'Predictor', 'load']
 
-# %% ../../nbs/infer/predictor.ipynb #99a57d2b
+# %% ../../nbs/infer/predictor.ipynb #0fb0ad9b
 import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -19,7 +19,7 @@ from .spec import METADATA_KEY, ModelSpec
 from .superpixels import isolate, segment
 from .tiles import MAX_TILES, look_in_tiles
 from ..media.frames import read_frames
-from ..media.images import ImageLike, Picture, read_image, resize
+from ..media.images import ImageLike, Picture, brighten, read_image, resize
 
 # %% ../../nbs/infer/predictor.ipynb #eb4c671b
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -67,7 +67,7 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     except Exception as error:  # its errors share no narrower base
         raise ValueError(f"{path} is not an ONNX model that can be run: {error}") from error
 
-# %% ../../nbs/infer/predictor.ipynb #edd0a382
+# %% ../../nbs/infer/predictor.ipynb #e68cf227
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -103,7 +103,7 @@ class Predictor:
         return {name: output[0] for name, output in zip(self._names, outputs, strict=True)}
 
     def _look(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
-        return self._run(resize(pixels, self.spec.width, self.spec.height))
+        return self._run(brighten(resize(pixels, self.spec.width, self.spec.height), self.spec.gain))
 
     def _predict(self, picture: Picture, confidence: float | None, least: float | None = None) -> Result:
         if confidence is not None and not 0 <= confidence <= 1:

@@ -10,8 +10,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-# %% ../../nbs/infer/spec.ipynb #33438582
-MODEL_FORMAT = 3  # 2 lacks `vote`; 1 also `window`, `surround` and `mask_threshold`; they mean the defaults
+# %% ../../nbs/infer/spec.ipynb #a21df81d
+MODEL_FORMAT = 3  # 2 lacks `vote` and `gain`; 1 also `window`, `surround` and `mask_threshold`; they mean the defaults
 METADATA_KEY = "firenb"
 
 
@@ -21,7 +21,7 @@ def check_format(record: dict[str, Any], newest: int, what: object) -> dict[str,
         raise ValueError(f"{what} has format {record['format']}, and this firenb reads up to {newest}: upgrade it")
     return {key: value for key, value in record.items() if key != "format"}
 
-# %% ../../nbs/infer/spec.ipynb #a663f08f
+# %% ../../nbs/infer/spec.ipynb #a0642b73
 @dataclass(frozen=True)
 class ModelSpec:
     """What is needed, beyond the graph, to run a model."""
@@ -37,6 +37,7 @@ class ModelSpec:
     surround: float = 0.0  # the brightness left to the pixels around a region
     mask_threshold: float | None = None  # from which a pixel is flame; by default, the first of `thresholds`
     vote: float | None = None  # if set, a box is the mean of the candidates that overlap it by more than this
+    gain: float = 1.0  # the most that an underexposed picture is brightened by
 
     def to_json(self) -> str:
         return json.dumps({"format": MODEL_FORMAT, **asdict(self)})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageLike', 'MAX_PIXELS', 'MJPEG_SUFFIXES', 'IMAGE_FORMATS', 'IMAGE_SUFFIXES', 'UnknownFormatError', 'open_image',
            'check_size', 'is_sequence', 'orientation', 'upright_size', 'to_rgb', 'Picture', 'decode', 'read_image',
-           'is_known', 'looks_like_image', 'resize']
+           'is_known', 'looks_like_image', 'resize', 'brighten']
 
 # %% ../../nbs/media/images.ipynb #e0af7d88
 import os
@@ -164,3 +164,9 @@ def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     if pixels.shape[0] * pixels.shape[1] > 16 * width * height:
         pixels = cv2.resize(pixels, (2 * width, 2 * height), interpolation=cv2.INTER_NEAREST_EXACT)
     return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
+
+# %% ../../nbs/media/images.ipynb #cccda67d
+def brighten(pixels: np.ndarray, most: float) -> np.ndarray:
+    """Scale a dim picture until its brightest value is 200, but by no more than `most`. Others stay as they are."""
+    gain = min(most, 200 / max(1, int(pixels.max()))) if most > 1 else 1
+    return cv2.convertScaleAbs(pixels, alpha=gain) if gain > 1 else pixels

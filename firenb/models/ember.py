@@ -83,11 +83,11 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #28f5c466
+# %% ../../nbs/models/ember.ipynb #eb238578
 class Ember(Network):
     """firenb's own network."""
 
-    task, vote = "ember", 0.6
+    task, vote, gain = "ember", 0.6, 4.0
     per_label = ("scores.", "scene.", "mix")  # the weights that have a row for each label
     mix: Tensor
     taught: Tensor

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #5a301d56
+# %% ../../nbs/models/network.ipynb #fc959afe
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
     task = "classify"
     stride = 32  # the input's sides must be multiples of this
-    vote: float | None = None  # as in the model file
+    vote: float | None = None  # this and the next as in the model file
+    gain = 1.0
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         """The outputs that `firenb.load` reads."""

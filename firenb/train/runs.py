@@ -73,11 +73,12 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.folder.name}: best epoch {self.record['best_epoch']} of {self.recipe.epochs}>"
 
-# %% ../../nbs/train/runs.ipynb #c3e24374
+# %% ../../nbs/train/runs.ipynb #011d2f9b
 def export(network: Network, recipe: Recipe, val: Sequence[Sample], folder: Path) -> ModelSpec:
     """Write the run's model file, with thresholds chosen on `val`, or 0.5 without it."""
     neutral, origin = (0.5,) * len(recipe.labels), {"run": folder.name}
-    spec = ModelSpec(recipe.model, recipe.labels, recipe.size, recipe.size, neutral, origin=origin, vote=network.vote)
+    spec = ModelSpec(recipe.model, recipe.labels, recipe.size, recipe.size, neutral, origin=origin)
+    spec = replace(spec, vote=network.vote, gain=network.gain)
     if regions := recipe.regions:
         spec = replace(spec, name=f"{spec.name}-superpixel", superpixels=regions.count)
         spec = replace(spec, window=regions.window, surround=regions.surround)
