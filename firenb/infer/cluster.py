@@ -61,14 +61,13 @@ def _tasks(files: Iterable[Found], size: int = 32) -> Iterator[list[Found]]:
             task = []
     yield task
 
-# %% ../../nbs/infer/cluster.ipynb #c7d279d5
+# %% ../../nbs/infer/cluster.ipynb #9d8e7401
 def scan(
     files: Iterable[Found], model: Predictor, client: Any, confidence: float | None = None
 ) -> Iterator[Result | MediaError]:
     """A result for each frame, and an error for each file that cannot be read, from a `distributed.Client`."""
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # Dask would rather it were scattered, but that is lost with a worker
+    # Dask warns that it would rather the model were scattered, but scattered data is lost with a worker.
+    with warnings.catch_warnings(action="ignore"):
         sent = client.submit(bytes, model.path.read_bytes())
 
     def submit(task: list[Found]) -> tuple[list[Found], Any]:

@@ -134,7 +134,12 @@ class Result:
         Image.fromarray(self.draw(small)).save(buffer, "JPEG", quality=85)
         return buffer.getvalue()
 
-# %% ../../nbs/infer/result.ipynb #14751dcd
+# %% ../../nbs/infer/result.ipynb #714816de
+def _box_cut(scores: np.ndarray, chance: float, bar: float) -> float:
+    """The score at which a box's chance is `bar`. No box reaches it if the verdict itself does not."""
+    return scores.max() * (bar / chance) if chance >= max(bar, 1e-30) else np.inf
+
+# %% ../../nbs/infer/result.ipynb #111d4c3c
 def interpret(
     outputs: dict[str, np.ndarray],
     spec: ModelSpec,
@@ -156,11 +161,7 @@ def interpret(
         boxes = outputs["boxes"].clip(0, 1)
         bars = spec.thresholds if least is None else [least] * len(chances)
         cuts = [
-            confidence
-            if confidence is not None
-            else scores.max() * (bar / chance)
-            if chance >= max(bar, 1e-30)
-            else np.inf
+            _box_cut(scores, chance, bar) if confidence is None else confidence
             for scores, chance, bar in zip(by_label, chances, bars, strict=True)
         ]
         kept = [suppress(boxes, scores, cut) for scores, cut in zip(by_label, cuts, strict=True)]

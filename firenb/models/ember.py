@@ -83,7 +83,7 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #eb238578
+# %% ../../nbs/models/ember.ipynb #9afc4f58
 class Ember(Network):
     """firenb's own network."""
 
@@ -108,8 +108,7 @@ class Ember(Network):
         self.register_load_state_dict_post_hook(Ember._read_taught)
 
     def forward(self, x: Tensor) -> Raw:
-        if x.shape[-1] % self.stride or x.shape[-2] % self.stride:
-            raise ValueError(f"this network needs sides that are multiples of {self.stride}, not {tuple(x.shape[2:])}")
+        self.check_sides(x)
         centres, strides = (each.to(x.device) for each in cell_grid(*x.shape[2:]))
         edges, *maps, wide = [x := stage(x) for stage in self.trunk]
         levels = self.pyramid(maps, mean := self.pool(wide))

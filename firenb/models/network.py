@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #fc959afe
+# %% ../../nbs/models/network.ipynb #dc1c6df8
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
@@ -26,6 +26,12 @@ class Network(nn.Module):
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         """The outputs that `firenb.load` reads."""
         return {"verdict": self(images).float().sigmoid()}
+
+    def check_sides(self, images: Tensor) -> None:
+        """Refuse pictures whose maps would not line up."""
+        if images.shape[-1] % self.stride or images.shape[-2] % self.stride:
+            sides = tuple(images.shape[2:])
+            raise ValueError(f"this network needs sides that are multiples of {self.stride}, not {sides}")
 
     def adapt(self, samples: Sequence[Sample], size: int) -> None:
         """Fit to the training data whatever is not learnt by gradient, such as anchors."""

@@ -73,7 +73,7 @@ LAYOUT = (
 OUTPUTS = ("fine", "middle", "coarse")
 VARIANTS = ("yolov5s", "yolov5s-ghost", "yolov5s-ghost-cbam", "yolov5s-lightweight")
 
-# %% ../../nbs/models/yolo.ipynb #742697aa
+# %% ../../nbs/models/yolo.ipynb #b988e496
 class Yolo(Network):
     """The detector of `LAYOUT` after `step` of the paper's changes."""
 
@@ -99,8 +99,7 @@ class Yolo(Network):
 
     def forward(self, x: Tensor) -> list[Tensor]:
         """Raw outputs of each level: B × rows × columns × anchors × (5 + classes)."""
-        if x.shape[-1] % self.stride or x.shape[-2] % self.stride:
-            raise ValueError(f"this network needs sides that are multiples of {self.stride}, not {tuple(x.shape[2:])}")
+        self.check_sides(x)
         kept: dict[str, Tensor] = {}
         for name, layer in self.layers.items():
             x = layer(torch.cat([x, kept[self.joins[name]]], 1) if name in self.joins else x)
