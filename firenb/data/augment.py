@@ -23,7 +23,7 @@ from .lights import add_lights
 from .pasting import cut_flames, paste_flame
 from .samples import Box, Sample
 
-# %% ../../nbs/data/augment.ipynb #e3336412
+# %% ../../nbs/data/augment.ipynb #654086ea
 @dataclass(frozen=True)
 class Augment:
     """How much to vary the training pictures. Each factor is drawn between its inverse and itself."""
@@ -39,6 +39,9 @@ class Augment:
     grey: float | None = None  # chance of losing all colour, as a camera does at night
     paste: float | None = None  # chance of a pasted flame, and of a decoy, in a picture with no fire; needs masks
     lights: float | None = None  # chance that an empty picture becomes a lit night; others get lights less often
+    dim: float | None = None  # chance of a fifth to a half of the light
+    blend: float | None = None  # chance of a double exposure with another picture, which only a teacher can label
+    detail: float | None = None  # keep the sources this much larger than the batch, so that zooming in is no blur
 
 
 PLAIN = Augment(scale=1, aspect=1, flip=0, colour=1, degrade=0)
@@ -94,6 +97,14 @@ def _degrade(rng: np.random.Generator, images: np.ndarray, chance: float) -> Non
         packed = cv2.imencode(".jpg", images[index], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(20, 80))])[1]
         images[index] = cv2.imdecode(packed, cv2.IMREAD_COLOR)
 
+# %% ../../nbs/data/augment.ipynb #dde64141
+def _blend(rng: np.random.Generator, images: np.ndarray, chance: float) -> np.ndarray:
+    """Lay another picture faintly over some, and say which."""
+    for index in (chosen := np.flatnonzero(rng.random(len(images)) < chance)):
+        share = rng.uniform(0, 0.5)
+        images[index] = cv2.addWeighted(images[index], 1 - share, images[index - 1], share, 0)
+    return chosen
+
 # %% ../../nbs/data/augment.ipynb #29c9e0d6
 def _colours(rng: np.random.Generator, count: int, most: float, grey: float | None) -> np.ndarray:
     saturation, brightness, contrast = _factors(rng, most, (3, count, 1, 1))
@@ -129,7 +140,7 @@ def _objects(sample: Sample, labels: Sequence[str]) -> np.ndarray:
     rows = [(labels.index(box.label), *box[1:], sample.boxes is not None) for box in boxes if box.label in labels]
     return np.array(rows, np.float32).reshape(-1, 6)
 
-# %% ../../nbs/data/augment.ipynb #4784ba3f
+# %% ../../nbs/data/augment.ipynb #fddbb5d4
 class Batches(Dataset[Batch]):
     """All the batches of a training run, numbered through the epochs."""
 
@@ -143,10 +154,12 @@ class Batches(Dataset[Batch]):
         epochs: int,
         augment: Augment,
         seed: int,
+        passes: int = 1,
     ) -> None:
-        self.size, self.epochs, self.augment, self.seed = size, epochs, augment, seed
-        self.per_epoch = math.ceil(len(samples) / batch)
-        self.cache = cache_images(samples, size)
+        self.full, self.epochs, self.augment, self.seed = size, epochs, augment, seed
+        self.size = size = round(size * (augment.detail or 1))  # of the sources
+        self.per_pass = math.ceil(len(samples) / batch)
+        self.per_epoch, self.cache = passes * self.per_pass, cache_images(samples, size)
         self.objects = [_objects(sample, labels) for sample in samples]
         self.unknown = np.array([[label not in sample.present for label in labels] for sample in samples])
         self.masks = [_small_mask(each, size // 2) for each in samples] if any(each.mask for each in samples) else []
@@ -158,13 +171,13 @@ class Batches(Dataset[Batch]):
     def side(self, epoch: int) -> int:
         """The size in an epoch. With `grow` it is 60%, 80%, then all of it, in steps of 64 that suit any network."""
         share = (0.6, 0.8, 1)[3 * (epoch + 1) // (self.epochs + 1)] if self.augment.grow else 1
-        return self.size - 64 * round(self.size * (1 - share) / 64)
+        return self.full - 64 * round(self.full * (1 - share) / 64)
 
     def chosen(self, number: int) -> np.ndarray:
-        """The pictures that a batch is built on. Each is chosen once an epoch."""
-        epoch, step = divmod(number, self.per_epoch)
-        order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.objects))
-        return np.array_split(order, self.per_epoch)[step]
+        """The pictures that a batch is built on. Each is chosen once a pass."""
+        done, step = divmod(number, self.per_pass)
+        order = np.random.default_rng([self.seed, 0, done]).permutation(len(self.objects))
+        return np.array_split(order, self.per_pass)[step]
 
     def __getitem__(self, number: int) -> Batch:
         epoch, first = number // self.per_epoch, self.chosen(number)
@@ -188,8 +201,13 @@ class Batches(Dataset[Batch]):
                 add_lights(rng, images[picture], night=calm[picture])
         if self.cut_outs:
             boxes = np.vstack([boxes, *self._add_flames(rng, images, verdicts, flames)], dtype=np.float32)
+        if self.augment.blend:
+            blended = _blend(rng, images, self.augment.blend)
+            flames[blended if self.masks else []] = UNKNOWN
         _degrade(rng, images, self.augment.degrade)
         colours = _colours(rng, len(first), self.augment.colour, self.augment.grey)
+        if self.augment.dim:
+            colours[rng.random(len(first)) < self.augment.dim] *= rng.uniform(0.2, 0.5)
         moves = np.column_stack(layout) / np.repeat([1, side, side / self.size, side], [2, 4, 2, 2])
         return Batch(
             *map(torch.from_numpy, (images, colours, boxes, verdicts, unsure, flames, moves.astype(np.float32)))

@@ -31,7 +31,7 @@ def _draw_one(rng: np.random.Generator, layer: np.ndarray) -> None:
         word, start = "".join(rng.choice(list(string.ascii_letters), rng.integers(3, 9))), centre - [2 * reach, 0]
         cv2.putText(layer, word, start.tolist(), int(rng.integers(8)), reach / 35 + 0.2, colour, width, cv2.LINE_AA)
 
-# %% ../../nbs/data/lights.ipynb #edd537ab
+# %% ../../nbs/data/lights.ipynb #f73bb6e4
 def add_lights(rng: np.random.Generator, canvas: np.ndarray, night: bool) -> None:
     """Draw a few lights on a square picture, in place."""
     layer = np.zeros_like(canvas)
@@ -40,6 +40,7 @@ def add_lights(rng: np.random.Generator, canvas: np.ndarray, night: bool) -> Non
     if night:
         curve = 255 * np.linspace(0, 1, 256) ** rng.uniform(2, 6) * rng.uniform(0.1, 1)
         canvas[:] = cv2.LUT(canvas, curve.astype(np.uint8))
-    core = cv2.blur(layer.max(-1), (3, 3))[..., None] ** np.float32(3) * (rng.uniform(0, 200) / 255**3)
+    cover = np.max(cv2.split(layer), 0)
+    core = cv2.blur(cover, (3, 3))[..., None] ** np.float32(3) * (rng.uniform(0, 200) / 255**3)
     halo = cv2.GaussianBlur(layer, (0, 0), rng.uniform(1, 4)) * np.float32(rng.uniform(0.2, 1.5))
-    canvas[:] = np.minimum(canvas * (1 - layer.max(-1, keepdims=True) / np.float32(255)) + layer + halo + core, 255)
+    canvas[:] = np.minimum(canvas * (1 - cover[..., None] / np.float32(255)) + layer + halo + core, 255)

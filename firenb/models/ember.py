@@ -46,12 +46,12 @@ def _cells(levels: Sequence[Tensor]) -> Tensor:
     """Maps of B×C×H×W as one B×A×C."""
     return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], 1).float()
 
-# %% ../../nbs/models/ember.ipynb #e804aa23
-def cell_grid(height: int, width: int) -> tuple[Tensor, Tensor]:
+# %% ../../nbs/models/ember.ipynb #dbe7db24
+def cell_grid(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The centre (A×2) and the stride (A×1) of each cell."""
-    axes = [[torch.arange(stride / 2, side, stride) for side in (width, height)] for stride in STRIDES]
+    axes = [[torch.arange(stride / 2, side, stride, device=device) for side in (width, height)] for stride in STRIDES]
     centres = [torch.stack(torch.meshgrid(*each, indexing="xy"), -1).view(-1, 2) for each in axes]
-    strides = [torch.full((len(each), 1), stride) for each, stride in zip(centres, STRIDES, strict=True)]
+    strides = [torch.full_like(each[:, :1], stride) for each, stride in zip(centres, STRIDES, strict=True)]
     return torch.cat(centres), torch.cat(strides)
 
 # %% ../../nbs/models/ember.ipynb #d39cf976
@@ -83,7 +83,7 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #9afc4f58
+# %% ../../nbs/models/ember.ipynb #8226bccc
 class Ember(Network):
     """firenb's own network."""
 
@@ -107,20 +107,25 @@ class Ember(Network):
         self.gives = ["boxes", "flames"]
         self.register_load_state_dict_post_hook(Ember._read_taught)
 
+    def features(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The maps at strides 4 to 32 and the last, wide one; and the map that a guide looks at."""
+        maps = [x := stage(x) for stage in self.trunk]
+        return maps, maps[2]
+
     def forward(self, x: Tensor) -> Raw:
         self.check_sides(x)
-        centres, strides = (each.to(x.device) for each in cell_grid(*x.shape[2:]))
-        edges, *maps, wide = [x := stage(x) for stage in self.trunk]
+        centres, strides = cell_grid(x.shape[2], x.shape[3], x.device)
+        (edges, *maps, wide), middle = self.features(x)
         levels = self.pyramid(maps, mean := self.pool(wide))
         towers = [tower(level) for tower, level in zip(self.towers, levels, strict=True)]
         sides, scores = (
             _cells([head(tower) for head, tower in zip(heads, towers, strict=True)])
             for heads in (self.sides, self.scores)
         )
-        reach, shares = 8 * strides * centres.new_tensor([-1, -1, 1, 1]), sides.sigmoid()  # at most eight cells
+        reach, shares = 8 * torch.cat([-strides, -strides, strides, strides], 1), sides.sigmoid()  # at most eight cells
         boxes = centres.repeat(1, 2) + shares * shares * reach
         scene = self.scene(self.drop(mean)).flatten(1).float()
-        return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (maps[1], wide))
+        return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (middle, wide))
 
     def evidence(self, raw: Raw) -> Tensor:
         """B×L×3: what `mix` weighs."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FRAME_SIZES', 'authors_pipeline', 'bench', 'timing_inputs', 'bench_shipped', 'bench_training']
 
-# %% ../../nbs/report/bench.ipynb #bce42bf3
+# %% ../../nbs/report/bench.ipynb #07749a40
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ from ..data.scenes import make_scene, write_corpus
 from ..infer.predictor import Predictor, load, shipped_models
 from ..infer.spec import ModelSpec
 from ..infer.superpixels import isolate, segment
-from ..measure.peers import peers_python, yolo_graph
+from ..measure.peers import peers_python, run_yolo
 from ..measure.records import processor
 from ..measure.speed import cold_start, race, thread_limit
 from ..models.network import Network
@@ -55,14 +55,14 @@ def authors_pipeline(
 
     return judge
 
-# %% ../../nbs/report/bench.ipynb #6e3d7f5a
+# %% ../../nbs/report/bench.ipynb #41fa183d
 def _peers(
     model: Predictor, scene: np.ndarray, folder: Path, **options: Any
 ) -> dict[str, Callable[[np.ndarray], object]]:
     spec = model.spec
     if spec.name == "ember" and (python := peers_python()):
         theirs = ModelSpec("yolo26n", LABELS, 320, 320, (0.25, 0.25))
-        full = load(save_model(yolo_graph(python, "yolo26n", 320), theirs, folder / "peer.onnx"), **options)
+        full = load(save_model(run_yolo(python, "yolo26n", 320, folder), theirs, folder / "peer.onnx"), **options)
         return {"yolo26n, fp32": full, "yolo26n, int8": load(to_int8(full, [scene], folder / "int8.onnx"), **options)}
     if spec.name.startswith("shufflenet-onfire"):
         return {"authors' eager pipeline": authors_pipeline(build("shufflenet-onfire"), spec.superpixels)}

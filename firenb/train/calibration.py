@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['fit_mix', 'calibrate']
 
-# %% ../../nbs/train/calibration.ipynb #f913fe44
+# %% ../../nbs/train/calibration.ipynb #20b690f6
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,13 +30,14 @@ def fit_mix(evidence: np.ndarray, truth: np.ndarray, start: np.ndarray, pull: fl
 
     return minimize(cost, start, jac=True, bounds=[(0, None)] * (len(start) - 1) + [(None, None)]).x
 
-# %% ../../nbs/train/calibration.ipynb #63779eeb
+# %% ../../nbs/train/calibration.ipynb #c68f4ed8
 @torch.no_grad()
 def calibrate(network: Ember, val: Sequence[Sample], labels: Sequence[str], size: int) -> None:
     """Fit the network's `mix`, for each label that `val` shows both with and without."""
     images = np.load(cache_images(val, size), "r")
-    batches = (to_input(torch.tensor(images[start : start + 16])) for start in range(0, len(val), 16))
-    evidence = torch.cat([network.evidence(network.eval()(batch)) for batch in batches]).double().numpy()
+    asked = copy.deepcopy(network).to(device := "cuda" if torch.cuda.is_available() else "cpu").eval()
+    batches = (to_input(torch.tensor(images[start : start + 16], device=device)) for start in range(0, len(val), 16))
+    evidence = torch.cat([asked.evidence(asked(batch)) for batch in batches]).double().cpu().numpy()
     for index, label in enumerate(labels):
         rows = [row for row, sample in enumerate(val) if label in sample.present]
         if len(set(truth := [val[row].present[label] for row in rows])) == 2:

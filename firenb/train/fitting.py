@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predict', 'CHECKPOINT', 'validate', 'Progress', 'Learner', 'RunBar', 'quiet', 'fit']
 
-# %% ../../nbs/train/fitting.ipynb #1be22e86
+# %% ../../nbs/train/fitting.ipynb #bbec8c29
 import contextlib
 import copy
 import logging
@@ -46,6 +46,7 @@ from .losses import LOSSES
 from .optimisers import make_optimiser, rate_factor
 from .recipe import Recipe
 from .speedups import best_precision, keep_freed_memory, speed_up
+from .teaching import Lesson
 from .transfer import load_weights, read_weights, train_only
 
 # %% ../../nbs/train/fitting.ipynb #e9c2909b
@@ -81,7 +82,7 @@ class Progress(NamedTuple):
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
 
-# %% ../../nbs/train/fitting.ipynb #1c75f8ea
+# %% ../../nbs/train/fitting.ipynb #ce1c34e4
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -91,7 +92,8 @@ class Learner(lightning.LightningModule):
         self.average = copy.deepcopy(self.network).requires_grad_(False).eval()
         self.splits, self.recipe, self.progress = splits, recipe, Progress([], 0, {})
         settings = {name: getattr(recipe, name) for name in ("size", "epochs", "augment", "seed")}
-        self.batches = Batches(splits.train, recipe.labels, batch=recipe.batch // launch().processes, **settings)
+        settings |= {"batch": recipe.batch // launch().processes, "passes": recipe.passes or 1}
+        self.batches = Batches(splits.train, recipe.labels, **settings)
         self.feed: Dataset[Batch] = self.batches
         self.val_inputs: Any = np.load(cache_images(splits.val, recipe.size), "r") if splits.val else np.empty(0)
         self.cached_stages = frozen_stages(network, recipe)
@@ -149,12 +151,13 @@ class Learner(lightning.LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             parts = LOSSES[self.network.task](self.network, outputs, batch, self.recipe)
         loss = torch.stack(list(parts.values())).sum()
-        if not loss.isfinite():
+        self.sums["loss"] += loss.detach()
+        due = self.device.type == "cpu" or index % 50 == 0 or index + 1 == self.steps_an_epoch  # asking stalls a GPU
+        if due and not self.sums["loss"].isfinite():
             raise FloatingPointError(
-                f"{self.recipe.model}: the loss became {loss.item()} at step {index + 1} of epoch "
+                f"{self.recipe.model}: the loss became {self.sums['loss'].item()} at step {index + 1} of epoch "
                 f"{self.current_epoch + 1}. Training stopped; try a rate below {self.recipe.rate}."
             )
-        self.sums["loss"] += loss.detach()
         for name, part in parts.items():
             self.sums[f"loss/{name}"] += part.detach()
         return loss
@@ -216,7 +219,7 @@ def quiet(*loggers: str) -> Iterator[None]:
             logger.setLevel(logging.ERROR)
         yield
 
-# %% ../../nbs/train/fitting.ipynb #3d359eb2
+# %% ../../nbs/train/fitting.ipynb #d9a69376
 CHECKPOINT = "checkpoint.ckpt"
 
 
@@ -253,9 +256,13 @@ def _first_network(recipe: Recipe, splits: Splits, runs: Path) -> Network:
             layer.p = recipe.drop_path or 0
     if recipe.guide:
         network.add_module("guide", Guide(cache_features(splits.train, recipe.guide)))
+    if recipe.teacher:
+        teacher = build("ember-teacher", len(recipe.labels))
+        teacher.load_state_dict(read_weights(recipe.teacher, runs))
+        network.add_module("lesson", Lesson(teacher))
     return Imitation(network, load_teacher(recipe.imitate)) if recipe.imitate else network
 
-# %% ../../nbs/train/fitting.ipynb #2985c232
+# %% ../../nbs/train/fitting.ipynb #512df07c
 def fit(recipe: Recipe, splits: Splits, folder: Path, runs: Path = Path(), **trainer_options: Any) -> Progress:
     """Train by the recipe, going on from the checkpoint in `folder` if there is one. Named runs are in `runs`."""
     recipe, splits = _pictures(recipe, splits)
@@ -270,7 +277,6 @@ def fit(recipe: Recipe, splits: Splits, folder: Path, runs: Path = Path(), **tra
         "logger": False,
         "enable_model_summary": False,
         "enable_progress_bar": False,
-        "deterministic": "warn" if torch.cuda.is_available() else None,
         "reload_dataloaders_every_n_epochs": 1,
         "use_distributed_sampler": False,
     }

@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-# %% ../../nbs/train/iou.ipynb #b743b33a
+# %% ../../nbs/train/iou.ipynb #4a21a8a0
 EPSILON = 1e-7
 
 
@@ -20,15 +20,19 @@ def _extent(start: Tensor, end: Tensor) -> Tensor:
     return (end - start).clamp(min=0)
 
 
+def _area(start: Tensor, end: Tensor) -> Tensor:
+    return torch.mul(*_extent(start, end).unbind(-1))  # the gradient of `prod` would make a GPU wait
+
+
 def _angle(sides: Tensor) -> Tensor:
     return torch.atan(sides[..., 0] / (sides[..., 1] + EPSILON))
 
-# %% ../../nbs/train/iou.ipynb #23622ccc
+# %% ../../nbs/train/iou.ipynb #5bbe5eda
 def iou_terms(boxes: Tensor, truth: Tensor, kind: Literal["iou", "giou", "diou", "ciou"] = "ciou") -> list[Tensor]:
     """The IoU of each box with its true box, followed by the penalties of `kind`."""
     (start, end), (true_start, true_end) = boxes.split(2, -1), truth.split(2, -1)
-    shared = _extent(start.maximum(true_start), end.minimum(true_end)).prod(-1)
-    union = _extent(start, end).prod(-1) + _extent(true_start, true_end).prod(-1) - shared
+    shared = _area(start.maximum(true_start), end.minimum(true_end))
+    union = _area(start, end) + _area(true_start, true_end) - shared
     iou, hull = shared / (union + EPSILON), _extent(start.minimum(true_start), end.maximum(true_end))
     if kind == "iou":
         return [iou]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN_WEIGHTS', 'read_weights', 'load_weights', 'train_only']
 
-# %% ../../nbs/train/transfer.ipynb #ebaf5c2e
+# %% ../../nbs/train/transfer.ipynb #c711e8c4
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from ..infer.predictor import RUN_MODEL, shipped_models
 from ..models.ember import Ember
 from ..models.network import Network
 from ..models.shufflenet import ShuffleNet
+from ..models.teacher import transformer
 from .pruning import keep_filters, strongest
 
 # %% ../../nbs/train/transfer.ipynb #80397798
@@ -36,9 +37,11 @@ def _ember_weights(source: str, labels: tuple[str, ...]) -> dict[str, Tensor]:
     weights, rows = load_file(shipped_models()[source].with_suffix(".safetensors")), list(map(LABELS.index, labels))
     return {name: value[rows] if name.startswith(Ember.per_label) else value for name, value in weights.items()}
 
-# %% ../../nbs/train/transfer.ipynb #ac09b4c8
+# %% ../../nbs/train/transfer.ipynb #b8562733
 def read_weights(source: str, runs: Path, model: str = "", labels: tuple[str, ...] = LABELS) -> dict[str, Tensor]:
     """The weights that `source` names, for a recipe's model and labels. torchvision's names become ours."""
+    if source == "dinov2":
+        return {f"trunk.{name}": value for name, value in transformer(pretrained=True).state_dict().items()}
     if source == "ember" or (source, model) == ("imagenet", "ember"):
         return _ember_weights(source, labels)
     if source == "imagenet":
