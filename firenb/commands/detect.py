@@ -43,15 +43,12 @@ def _inputs(sources: list[str], out: Path | None) -> list[Path | MediaError]:
         say(f"skipped {len(files) - len(kept)} annotated copies and masks in {out}", error=True)
     return kept
 
-# %% ../../nbs/commands/detect.ipynb #ef5048b8
+# %% ../../nbs/commands/detect.ipynb #0f802bfc
 def _look(
     files: list[Path | MediaError], model: Predictor, confidence: float | None, output: Output | None
 ) -> Generator[Result | MediaError, None, None]:
-    for found in files:
+    for results in model.streams(files, confidence):
         try:
-            if isinstance(found, MediaError):
-                raise found
-            results = model.stream(found, confidence)
             yield from output.save(results) if output else results
         except MediaError as error:
             if output:

@@ -24,7 +24,7 @@ from .result import Result
 from ..media.files import MediaError
 from ..media.images import IMAGE_SUFFIXES
 
-# %% ../../nbs/infer/cluster.ipynb #f5d0d44c
+# %% ../../nbs/infer/cluster.ipynb #05d4e35c
 Found = Path | MediaError  # as `find_media` gives them
 Outcome = tuple[list[Result], str | None]  # a file's results, and why it could not be read to its end
 
@@ -41,7 +41,7 @@ def _scan_file(model: Predictor, path: Path, confidence: float | None) -> Outcom
     results, nothing = [], np.empty((0, 0, 3), np.uint8)
     try:
         for result in model.stream(path, confidence):
-            picture = result.picture._replace(pixels=nothing)
+            picture = result.picture._replace(pixels=nothing, whole=None)
             results.append(replace(result, picture=picture, coarse_mask=None, flames=None, regions=None))
     except MediaError as error:
         return results, error.cause

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'RUN_MODEL', 'Provider', 'shipped_models', 'find_model', 'open_session', 'Predictor', 'load']
 
-# %% ../../nbs/infer/predictor.ipynb #0fb0ad9b
+# %% ../../nbs/infer/predictor.ipynb #1ea7edcb
 import os
 from collections.abc import Iterator, Sequence
 from importlib import resources
@@ -18,7 +18,8 @@ from .result import Result, interpret
 from .spec import METADATA_KEY, ModelSpec
 from .superpixels import isolate, segment
 from .tiles import MAX_TILES, look_in_tiles
-from ..media.frames import read_frames
+from ..media.ahead import Found, read_ahead
+from ..media.frames import Frame
 from ..media.images import ImageLike, Picture, brighten, read_image, resize
 
 # %% ../../nbs/infer/predictor.ipynb #eb4c671b
@@ -67,7 +68,7 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     except Exception as error:  # its errors share no narrower base
         raise ValueError(f"{path} is not an ONNX model that can be run: {error}") from error
 
-# %% ../../nbs/infer/predictor.ipynb #e68cf227
+# %% ../../nbs/infer/predictor.ipynb #93b2e2d8
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -93,10 +94,18 @@ class Predictor:
 
     def stream(self, path: str | os.PathLike[str], confidence: float | None = None) -> Iterator[Result]:
         """A result for each frame of a video or animation, or one for a still picture."""
-        for frame in read_frames(path, self._side):
-            result = self._predict(frame.picture, confidence)
-            result.source, result.frame, result.time = os.fspath(path), frame.number, frame.time
-            yield result
+        for results in self.streams([path], confidence):
+            yield from results
+
+    def streams(self, files: Sequence[Found], confidence: float | None = None) -> Iterator[Iterator[Result]]:
+        """What `stream` gives for each file in turn. The next pictures are decoded while the network runs."""
+        for source, frames in read_ahead(files, self._side):
+            yield (self._place(self._predict(frame.picture, confidence), source, frame) for frame in frames)
+
+    @staticmethod
+    def _place(result: Result, source: str, frame: Frame) -> Result:
+        result.source, result.frame, result.time = source, frame.number, frame.time
+        return result
 
     def _run(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
         outputs = self.session.run(self._names, {"image": pixels[None]})

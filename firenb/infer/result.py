@@ -29,7 +29,7 @@ def _stretch(mask: np.ndarray, width: int, height: int, smooth: bool = True) -> 
         return cv2.resize(mask.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
     return cv2.resize(mask * np.uint8(255), (width, height)) > 127
 
-# %% ../../nbs/infer/result.ipynb #6c29fb23
+# %% ../../nbs/infer/result.ipynb #0ac331cb
 @dataclass(eq=False, repr=False)
 class Result:
     """Verdicts, boxes and a flame mask for one picture, in the pixels of the upright input."""
@@ -104,7 +104,7 @@ class Result:
 
     def draw(self, pixels: np.ndarray | None = None) -> np.ndarray:
         """An annotated copy of the picture, or of `pixels`: the same picture at another size."""
-        canvas = np.array(self.picture.pixels if pixels is None else pixels, order="C")
+        canvas = np.array(self.picture.shown() if pixels is None else pixels, order="C")
         height, width = canvas.shape[:2]
         if self.coarse_mask is not None and self.regions is not None:
             draw_regions(canvas, self.regions, self.coarse_mask)
@@ -129,7 +129,7 @@ class Result:
     def jpeg(self, side: int = 640) -> bytes:
         """The annotated picture as a JPEG file, no larger than `side`."""
         scale = min(1, side / max(self.width, self.height))
-        small = resize(self.picture.pixels, max(1, round(self.width * scale)), max(1, round(self.height * scale)))
+        small = resize(self.picture.shown(), max(1, round(self.width * scale)), max(1, round(self.height * scale)))
         buffer = io.BytesIO()
         Image.fromarray(self.draw(small)).save(buffer, "JPEG", quality=85)
         return buffer.getvalue()

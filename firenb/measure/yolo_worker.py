@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['AsModelFile', 'main']
 
-# %% ../../nbs/measure/yolo_worker.ipynb #a04a8c16
-import os
+# %% ../../nbs/measure/yolo_worker.ipynb #7b942527
 import sys
 from pathlib import Path
 from typing import Any
@@ -50,13 +49,17 @@ def _trained(name: str, size: int, epochs: int) -> Any:
         model.train(resume=True)
     return YOLO(last.with_name("best.pt")).model
 
-# %% ../../nbs/measure/yolo_worker.ipynb #9792836c
+# %% ../../nbs/measure/yolo_worker.ipynb #b27acbec
 def main(name: str, size: int, epochs: int) -> None:
-    """Save `model.onnx`, with two classes: trained on `data.yaml`, or untrained if `epochs` is 0."""
-    os.environ.update(
-        YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=f"{Path.cwd()}", ORT_DISABLE_TELEMETRY="1"
-    )
+    """Save a network with two classes, trained on `data.yaml` unless `epochs` is 0.
+
+    `model.onnx` has our form. `own.onnx` is Ultralytics' own export, for its own `predict`.
+    """
+    from ultralytics.engine.exporter import Exporter
+
     network = _trained(name, size, epochs) if epochs else _untrained(name)
+    network.pt_path, network.task = "own.pt", "detect"
+    Exporter(overrides={"format": "onnx", "imgsz": size, "simplify": False, "batch": 1})(model=network)
     module = AsModelFile(network.eval().fuse(verbose=False)).eval()
     names: dict[str, Any] = {"input_names": ["image"], "output_names": ["boxes", "scores"]}
     image = torch.zeros(1, size, size, 3, dtype=torch.uint8)

@@ -6,12 +6,13 @@
 __all__ = ['CONTAINERS', 'STATE_A_LENGTH', 'VIDEO_SUFFIXES', 'UNREAD_SUFFIXES', 'Frame', 'upright_pixels', 'read_frames',
            'find_media']
 
-# %% ../../nbs/media/frames.ipynb #56497839
+# %% ../../nbs/media/frames.ipynb #18423c34
 import mimetypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from PIL import ImageSequence
 from .files import MediaError, expand, open_file, walk
 from firenb.media.images import (
     MJPEG_SUFFIXES,
+    STRONG,
     Picture,
     UnknownFormatError,
     check_size,
@@ -79,12 +81,24 @@ def upright_pixels(frame: Any) -> np.ndarray:
     """A PyAV frame as RGB, turned as a player shows it."""
     return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
-# %% ../../nbs/media/frames.ipynb #5bc14fdc
-def _decode_video(container: Any, wanted: Callable[[float], bool]) -> Iterator[Frame]:
+# %% ../../nbs/media/frames.ipynb #0fa7a691
+def _picture(frame: Any, at_least: int | None, scaler: Any) -> Picture:
+    turns = round(frame.rotation / 90)
+    size = (frame.height, frame.width) if turns % 2 else (frame.width, frame.height)
+    if not at_least or frame.width * frame.height <= STRONG * at_least**2 or min(size) < 2 * at_least:
+        return Picture(upright_pixels(frame), *size)
+    spots = scaler.reformat(frame, 2 * at_least, 2 * at_least, "rgb24", interpolation="POINT").to_ndarray()
+    return Picture(np.rot90(spots, turns), *size, partial(upright_pixels, frame))
+
+# %% ../../nbs/media/frames.ipynb #f7ab369f
+def _decode_video(container: Any, wanted: Callable[[float], bool], at_least: int | None) -> Iterator[Frame]:
+    from av.video.reformatter import VideoReformatter
+
     if not container.streams.video:
         raise ValueError("the file holds no video")
     video, time, last, number = container.streams.best("video"), Fraction(), None, -1
     check_size(video.width or 1, video.height or 1)
+    scaler = VideoReformatter()
     for number, frame in enumerate(_whole(container, video)):
         if frame.is_corrupt:
             raise ValueError(f"frame {number} is damaged")
@@ -94,8 +108,7 @@ def _decode_video(container: Any, wanted: Callable[[float], bool]) -> Iterator[F
             time += (stamp - last) * video.time_base if known else Fraction(1, video.guessed_rate or 25)
         last = stamp
         if wanted(float(time)):
-            pixels = upright_pixels(frame)
-            yield Frame(Picture(pixels, pixels.shape[1], pixels.shape[0]), number, round(float(time), 6))
+            yield Frame(_picture(frame, at_least, scaler), number, round(float(time), 6))
     if number < 0:
         raise ValueError("no frame could be decoded")
 
@@ -117,13 +130,13 @@ def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
         except (av.FFmpegError, OSError, ValueError) as error:
             raise MediaError(path, error) from error
 
-# %% ../../nbs/media/frames.ipynb #c64b807a
+# %% ../../nbs/media/frames.ipynb #0ea9b1a6
 def read_frames(
     path: str | os.PathLike[str], at_least: int | None = None, rate: float | None = None
 ) -> Iterator[Frame]:
     """The frames of a picture or video file, or at most `rate` a second.
 
-    A JPEG may be shrunk, keeping `at_least` pixels a side.
+    A JPEG or a video may be shrunk, keeping `at_least` pixels a side.
     """
     wanted = _first_in_slot(rate)
     try:
@@ -138,7 +151,7 @@ def read_frames(
                 time += page.info.get("duration", 0) / 1000
     except UnknownFormatError:
         with _open_video(path) as container:
-            yield from _decode_video(container, wanted)
+            yield from _decode_video(container, wanted, at_least)
 
 # %% ../../nbs/media/frames.ipynb #ee4d42d7
 def _is_media(path: Path) -> bool:

@@ -22,7 +22,7 @@ from ..infer.predictor import DEFAULT_MODEL, load, shipped_models
 from ..media.files import MediaError
 from ..media.frames import read_frames
 
-# %% ../../nbs/report/explorer.ipynb #b0fedf5e
+# %% ../../nbs/report/explorer.ipynb #be2563ac
 SIDE, RATE, MOST_FRAMES = 800, 5, 3000  # frames are kept at this size, this many a second, for ten minutes
 
 
@@ -32,7 +32,7 @@ def _keep_frames(path: Path) -> list[tuple[float | None, bytes]]:
     for frame in read_frames(path, SIDE, rate=RATE):
         if len(frames) == MOST_FRAMES:
             raise MediaError(path, f"the explorer takes up to {MOST_FRAMES // RATE // 60} minutes; use detect")
-        (image := Image.fromarray(frame.picture.pixels)).thumbnail((SIDE, SIDE))
+        (image := Image.fromarray(frame.picture.shown())).thumbnail((SIDE, SIDE))
         image.save(buffer := io.BytesIO(), "BMP" if frame.time is None else "JPEG", quality=92)
         frames.append((frame.time, buffer.getvalue()))
     return frames
