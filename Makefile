@@ -6,7 +6,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: study redraw peers lab export lint test test-slow
+.PHONY: study redraw peers lab docs export lint test test-slow
 
 study: $(READY)
 	$(BIN)/firenb study --profile $(PROFILE)
@@ -20,6 +20,11 @@ peers: .peers/.installed
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/index.ipynb --ServerApp.root_dir=. \
 		--LabApp.news_url=None --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
+
+# The notebooks as a site, in _docs/. Quarto links jQuery for any table, which would tell its host of each visit.
+docs: $(READY) .quarto-env/.installed
+	micromamba run --prefix $(CURDIR)/.quarto-env $(CURDIR)/$(BIN)/nbdev_docs --n_workers 2
+	find _docs -name '*.html' -exec perl -ni -e 'print unless /^<script.*(cdn.jsdelivr|define\(.jquery)/' {} +
 
 # After editing a notebook: tidy it, and write the package from it.
 export: $(READY)
@@ -55,4 +60,8 @@ $(READY): settings.ini setup.py
 # An RTSP server and a browser, for the slow tests.
 .tools/.installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge mediamtx firefox geckodriver gtk3 alsa-lib
+	touch $@
+
+.quarto-env/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.quarto-env --channel conda-forge quarto
 	touch $@

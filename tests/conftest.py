@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from fractions import Fraction
@@ -34,6 +35,15 @@ def corpus(tmp_path_factory):
 def pixels():
     """A 240×160 scene with a flame and smoke."""
     return make_scene(3, 240, fire=True, smoke=True).pixels[60:220].copy()
+
+
+def copy_checkout(target):
+    """What a fresh clone of the working tree would hold."""
+    listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard", "-z"], cwd=ROOT, text=True)
+    for name in filter(None, listed.split("\0")):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, target / name)
+    return target
 
 
 def run_firenb(*arguments, **options):

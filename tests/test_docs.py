@@ -1,13 +1,17 @@
+import functools
+import http.server
 import re
 import shlex
 import shutil
+import subprocess
+import threading
+from importlib.metadata import version
 
 import pytest
+import yaml
 from conftest import ROOT, run_firenb, write_video
+from pages import PAGES, blocks, commands
 from PIL import Image
-
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "data/README.md", ROOT / "reports/README.md"]
-TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 
 
 @pytest.fixture
@@ -18,7 +22,7 @@ def users_folder(tmp_path, monkeypatch, pixels, corpus):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(name)
     write_video("clip.mp4", [pixels] * 40)
-    (config,) = re.findall(r"```toml\n(.*?)```", TEXT, re.DOTALL)
+    (config,) = blocks("toml")
     (tmp_path / "cameras.toml").write_text(config)
     for split in ("train", "val"):
         shutil.copytree(corpus.folder / "boxes/val", f"mine/{split}")
@@ -30,25 +34,65 @@ def test_links_lead_somewhere(page):
         assert (page.parent / link).exists(), link
 
 
+def test_every_command_is_of_a_kind_that_a_test_runs():
+    assert commands(None) == []
+
+
+def test_the_citation_and_the_changelog_name_this_version():
+    cited = yaml.safe_load((ROOT / "CITATION.cff").read_bytes())["version"]
+    assert cited == version("firenb") == re.search(r"## (\S+)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[1]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(TEXT.count("```python")))
+@pytest.mark.parametrize("number", range(len(blocks("python"))))
 def test_python_examples_run(number, users_folder):
-    exec(re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)[number], names := {})
+    exec(blocks("python")[number], names := {})
     assert names["change"].event == "alarm" if "alarms" in names else names["detect"]("yard.jpg").width == 240
 
 
 @pytest.mark.parametrize(
-    "command", sorted(set(re.findall(r"^firenb ((?:detect|export|watch) .*)", TEXT, re.MULTILINE)))
+    "command", [*commands("quick"), *(pytest.param(each, marks=pytest.mark.slow) for each in commands("bench"))]
 )
 def test_commands_run(command, users_folder):
-    ran = run_firenb(*shlex.split(command, comments=True))
+    ran = run_firenb(*shlex.split(command)[1:])
     assert (ran.returncode, ran.stderr) == (0, "")
 
 
 @pytest.mark.slow
 def test_the_commands_for_your_own_data_run_in_turn(users_folder):
     shutil.rmtree("mine/val")
-    for command in re.findall(r"^firenb (.*)", (ROOT / "docs/own-data.md").read_text(encoding="utf-8"), re.MULTILINE):
-        ran = run_firenb(*shlex.split(command))
+    for command in commands("own data"):
+        ran = run_firenb(*shlex.split(command)[1:])
         assert ran.returncode == 0, ran.stderr
     assert "boxes/mAP" in ran.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", commands("fetch"))
+def test_fetch_commands_get_as_far_as_their_first_download(command, tmp_path):
+    """The mirror is empty. `test_fetch.py` has one that serves pictures."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            ran = run_firenb(*shlex.split(command)[1:], "--mirror", f"http://127.0.0.1:{server.server_port}")
+        finally:
+            server.shutdown()
+    assert ran.returncode == 1 and "404" in ran.stderr and "Traceback" not in ran.stderr
+
+
+@pytest.mark.parametrize("command", commands("make"))
+def test_make_has_the_targets(command):
+    """The slow tests are run by `make`, and run `make study` and `make docs`."""
+    assert subprocess.run([*command.split(), "--dry-run"], cwd=ROOT, capture_output=True).returncode == 0
+
+
+@pytest.mark.slow
+def test_the_site_has_a_page_for_each_notebook_and_leaves_the_readme_alone():
+    readme = (ROOT / "README.md").read_bytes()
+    ran = subprocess.run(["make", "docs"], cwd=ROOT, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    for notebook in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
+        page = (ROOT / "_docs" / notebook.relative_to(ROOT / "nbs").with_suffix(".html")).read_text("utf-8")
+        assert not re.search(r"<(script|link)[^>]*=.https?://", page), notebook
+    assert (ROOT / "README.md").read_bytes() == readme

@@ -4,7 +4,8 @@ import sys
 import venv
 
 import pytest
-from conftest import ROOT, records
+from conftest import copy_checkout, records, write_video
+from pages import commands
 from PIL import Image
 
 from firenb.infer.predictor import shipped_models
@@ -15,11 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built by way of a source distribution, from a copy that holds only what git would."""
-    source = tmp_path_factory.mktemp("source")
-    listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard", "-z"], cwd=ROOT, text=True)
-    for name in filter(None, listed.split("\0")):
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, source / name)
+    source = copy_checkout(tmp_path_factory.mktemp("source"))
     subprocess.run([sys.executable, "-m", "build", source], check=True, capture_output=True)
     return next(source.glob("dist/*.whl"))
 
@@ -35,6 +32,7 @@ def installed(wheel, tmp_path_factory):
 
     ran = run("pip", "install", "--quiet", "--no-compile", wheel)
     assert ran.returncode == 0, ran.stderr
+    run.home = home
     yield run
     shutil.rmtree(home)  # several gigabytes
 
@@ -66,3 +64,35 @@ print(resource("data/index.csv").exists(), resource("nbs/study/onfire.ipynb").ex
 def test_the_study_asks_for_its_extra(installed):
     ran = installed("firenb", "study")
     assert ran.returncode == 1 and "[study]" in ran.stderr
+
+
+def test_from_a_git_url_with_its_extra_the_study_runs_outside_a_checkout(installed, pixels, tmp_path):
+    """This changes the environment, so it comes after the tests of the wheel."""
+    source = copy_checkout(tmp_path)
+    for arguments in ("init", "add --all", "-c user.name=test -c user.email=test@example.org commit -m all"):
+        subprocess.run(["git", *arguments.split()], cwd=source, check=True, capture_output=True)
+    Image.fromarray(pixels).save(installed.home / "a.jpg")
+    for program, *arguments in (
+        ("pip", "uninstall", "--yes", "firenb"),
+        ("pip", "install", "--quiet", "--no-compile", f"firenb[study] @ git+{source.as_uri()}"),
+        ("firenb", "detect", "a.jpg"),
+        ("firenb", "study", "ember"),
+    ):
+        ran = installed(program, *arguments)
+        assert ran.returncode == 0, ran.stderr
+    assert (installed.home / "reports/demo/ember/test.csv").exists()
+
+
+def test_the_readme_installs_from_a_clone(installed, tmp_path):
+    (command,) = commands("install")
+    ran = subprocess.run(f"{installed.home}/env/bin/{command}", shell=True, cwd=copy_checkout(tmp_path))
+    assert ran.returncode == 0 and installed("firenb", "--version").returncode == 0
+
+
+def test_the_small_device_recipe_needs_no_torch(pixels, tmp_path):
+    Image.fromarray(pixels).save(copy_checkout(tmp_path) / "yard.jpg")
+    write_video(tmp_path / "clip.mp4", [pixels] * 40)
+    for command in commands("small device"):
+        ran = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+        assert ran.returncode == 0, ran.stderr
+    assert not list(tmp_path.glob("small/lib/*/site-packages/torch*"))

@@ -51,7 +51,7 @@ def test_pictures_come_upright(tmp_path, pixels, kind, orientation):
     exif[ExifTags.Base.Orientation] = orientation
     Image.fromarray(pixels).transpose(STORED_AS[orientation]).save(path := tmp_path / "a", kind, exif=exif.tobytes())
     assert difference(read_image(path).pixels, pixels) < 5
-    assert read_image(path, at_least=40)[1:] == (240, 160)
+    assert read_image(path, at_least=40)[1:3] == (240, 160)
     with Image.open(path) as image:
         assert difference(read_image(image).pixels, pixels) < 5
 

@@ -1,8 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from firenb.measure.peers import peers_python
 from firenb.report.bench import bench
+from firenb.report.ember_peer import peer_file, peer_record
+from firenb.report.profiles import DEMO
 from firenb.report.runtimes import contenders
+from firenb.report.study import Study
+from firenb.report.sweep import DEMO_JOBS, time_job
 
 pytestmark = pytest.mark.slow
 
@@ -16,3 +22,17 @@ def test_mnn_computes_what_onnx_runtime_does(name):
 def test_ember_is_timed_beside_the_faster_yolo26n():
     row = next(bench("ember", seconds=0.1))
     assert row["peer"] in ("yolo26n, fp32", "yolo26n, int8") and row["peer_ms"] > 0
+
+
+def test_the_sweep_runs_ultralytics_in_both_ways():
+    rows = list(time_job(DEMO_JOBS[0], ["yolo26n"]))
+    assert [row["interface"] for row in rows] == ["Python", "command line"] and all(row["s"] > 0 for row in rows)
+
+
+def test_yolo11n_trains_once_and_is_scored_as_our_models_are(corpus, tmp_path):
+    study = Study("ember", out=tmp_path)
+    study.corpus, study.profile = corpus, replace(DEMO, ember=(replace(DEMO.ember[-1], size=64),), peer_epochs=2)
+    record = peer_record(study)
+    assert len(record["history"]["val mAP"]) == 2 and record["sets"]["boxes"]["pictures"] == 24
+    labels = sorted(peer_file(study).parent.glob("train/*.txt"))
+    assert len(labels) == len(corpus.read("boxes+skies", "train")) and peer_record(study) == record

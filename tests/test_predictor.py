@@ -1,13 +1,17 @@
 import subprocess
 import sys
 
+import cv2
 import numpy as np
 import onnx
 import pytest
+from conftest import write_video
 from PIL import Image
 
 import firenb
+from firenb.data.scenes import make_blaze
 from firenb.infer.predictor import shipped_models
+from firenb.media.frames import read_frames
 
 
 @pytest.fixture(scope="module", params=list(shipped_models()))
@@ -67,3 +71,14 @@ def test_bad_models_are_named(tmp_path):
         firenb.load(path)
     with pytest.raises(ValueError, match="lacks the provider Abacus"):
         firenb.load(providers=["Abacus"])
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+def test_a_large_video_is_scaled_in_the_decoder_and_still_drawn_whole(rotation, tmp_path):
+    upright, model = cv2.resize(make_blaze(3, 512).pixels, (1080, 1920) if rotation else (1920, 1080)), firenb.load()
+    path = write_video(tmp_path / "clip.mp4", [np.rot90(upright, -rotation // 90)] * 2, rotation=rotation)
+    result, whole = next(model.stream(path)), model(next(read_frames(path)).picture.pixels)
+    assert result.picture.pixels.size < upright.size / 4 and result.draw().shape == upright.shape
+    assert (result.height, result.width) == result.mask.shape == upright.shape[:2]
+    assert result.fire == pytest.approx(whole.fire, abs=0.02) and result.has_fire
+    np.testing.assert_allclose(result.boxes[0], whole.boxes[0], atol=20)

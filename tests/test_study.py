@@ -1,10 +1,13 @@
-import shutil
+import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import ROOT, run_firenb
+from conftest import ROOT, copy_checkout, run_firenb
+from pages import commands
 
 from firenb.report.execute import study_notebooks
 from firenb.report.study import DEMO_MARK
@@ -16,17 +19,31 @@ def contents(folder, pattern):
     return {file.relative_to(folder): file.read_bytes() for file in folder.glob(pattern) if file.is_file()}
 
 
+def in_shell(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return subprocess.run(command, shell=True, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+
+
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    out = tmp_path_factory.mktemp("reports")
-    ran = run_firenb("study", "--out", out, cwd=ROOT)
+def clone(tmp_path_factory):
+    """A fresh clone, with no corpus, that borrows this environment."""
+    folder = copy_checkout(tmp_path_factory.mktemp("clone"))
+    (folder / ".venv").symlink_to(sys.prefix)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def demo(clone):
+    committed = contents(clone, "reports/**/*")
+    ran = in_shell("make --assume-old=.venv/.installed study", clone)
     assert ran.returncode == 0, ran.stderr
     assert "epoch=" in ran.stderr, "training shows no progress"
-    return out
+    assert {name: data for name, data in contents(clone, "reports/**/*").items() if name.parts[1] != "demo"} == committed
+    return clone / "reports"
 
 
 def test_the_demo_runs_every_notebook_and_marks_its_output(demo):
-    assert [each.name for each in demo.iterdir()] == ["demo"]
+    assert set(pd.read_csv(demo / "demo/claims.csv")["note"]) == {DEMO_MARK}
     for name in study_notebooks():
         tables = list((demo / "demo" / name).glob("*.csv"))
         assert tables and list((demo / "demo" / name).glob("*.png"))
@@ -42,16 +59,26 @@ def test_plain_papermill_in_the_notebooks_folder_finds_the_runs_done(demo, tmp_p
     assert contents(demo, "demo/*/runs/**/*") == runs and contents(demo, "demo/*/*.csv") == tables
 
 
-def test_redraw_rebuilds_the_committed_reports_from_metrics_alone(tmp_path):
-    for name in study_notebooks():
-        runs = ROOT / "reports" / name / "runs"
-        shutil.copytree(runs, tmp_path / name / "runs", ignore=shutil.ignore_patterns("weights"))
-    ran = run_firenb("study", "--redraw", "--out", tmp_path, cwd=ROOT)
+@pytest.mark.parametrize("command", [each for each in commands("study") if "--redraw" not in each])
+def test_the_docs_commands_run(command, clone, demo):
+    ran = in_shell(command, clone)
     assert ran.returncode == 0, ran.stderr
-    assert contents(tmp_path, "*/*.csv") == contents(ROOT / "reports", "*/*.csv")
-    assert contents(tmp_path, "*/*.png").keys() == contents(ROOT / "reports", "*/*.png").keys()
 
 
-def test_the_standard_profile_says_how_to_get_the_corpus(tmp_path):
-    ran = run_firenb("study", "onfire", "--profile", "standard", "--out", tmp_path)
+def test_redraw_rebuilds_the_committed_reports_from_metrics_alone(tmp_path):
+    reports = copy_checkout(tmp_path) / "reports"
+    texts, figures = ("*/*.csv", "claims.csv", "README.md"), contents(reports, "*/*.png").keys()
+    committed = [contents(reports, pattern) for pattern in texts]
+    for file in [file for pattern in (*texts, "*/*.png") for file in reports.glob(pattern)]:
+        file.unlink()
+    (command,) = [each for each in commands("study") if "--redraw" in each]
+    ran = in_shell(command, tmp_path)
+    assert ran.returncode == 0, ran.stderr
+    assert [contents(reports, pattern) for pattern in texts] == committed
+    assert contents(reports, "*/*.png").keys() == figures
+
+
+@pytest.mark.parametrize("command", commands("corpus"))
+def test_the_standard_profile_says_how_to_get_the_corpus(command, tmp_path):
+    ran = run_firenb(*shlex.split(command)[1:], cwd=tmp_path)
     assert ran.returncode == 1 and "firenb data fetch" in ran.stderr and "Traceback (most" not in ran.stderr

@@ -6,7 +6,7 @@
 __all__ = ['HEADLINES', 'ember_runs', 'sizes', 'false_alarms', 'calibration', 'damage', 'tiles', 'snapping', 'int8', 'clips',
            'measured', 'plot_calibration']
 
-# %% ../../nbs/report/ember.ipynb #f70ba685
+# %% ../../nbs/report/ember.ipynb #4dd8ee73
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from ..measure.evaluation import LOWEST_SCORE, Evaluation, evaluate
 from ..media.frames import read_frames
 from ..media.images import read_image
 from .study import Study
-from .style import Plot, style
+from .style import Plot, error_bars, style
 from ..train.precision import to_int8
 from ..train.runs import Run
 
@@ -131,14 +131,14 @@ def measured(study: Study, run: Run, table: Callable[[Study, Predictor], Rows]) 
     record = study.measure(f"{name}-{run.recipe.key}", run.folder.name, lambda: {"rows": table(study, run.model())})
     return study.table(name, pd.DataFrame(record["rows"]).round(3))
 
-# %% ../../nbs/report/ember.ipynb #608907eb
+# %% ../../nbs/report/ember.ipynb #a7158694
 def plot_calibration(table: pd.DataFrame) -> Plot:
     """How often each band of probability came true, beside the diagonal."""
     with style():
         axis = (figure := Plot(figsize=(3.8, 3.4))).subplots()
         axis.axline((0, 0), slope=1, color="#bbbbbb", lw=1)
         for marker, (label, rows) in zip("os", table.groupby("label"), strict=False):
-            bars = (rows["share"] - rows["low"]).clip(0), (rows["high"] - rows["share"]).clip(0)
+            bars = error_bars(rows["share"], rows["low"], rows["high"])
             axis.errorbar(rows["mean"], rows["share"], bars, marker=marker, ms=4, lw=1, label=label)
         axis.set(xlabel="probability given", ylabel="share that was positive, 95% interval")
         axis.legend()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_TABLE2', 'parameters', 'table1', 'table2', 'figure4', 'comparison_table']
 
-# %% ../../nbs/report/onfire_tables.ipynb #1881506d
+# %% ../../nbs/report/onfire_tables.ipynb #96b976eb
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -19,7 +19,7 @@ from ..models.registry import build
 from ..models.shufflenet import PRUNED_FILTERS
 from .onfire_rows import RATES, Row, beside_paper, how_trained, score_columns
 from .study import Study
-from .style import COLOURS, Plot, style
+from .style import COLOURS, Plot, error_bars, style
 from ..train.runs import Run
 
 # %% ../../nbs/report/onfire_tables.ipynb #70148ce7
@@ -67,11 +67,11 @@ def table2(study: Study, runs: Iterable[Run]) -> pd.DataFrame:
         rows.append(row | {"last convolution": 192 * (1024 - pruned)} | _accuracy(study, run))
     return pd.DataFrame(rows).join(PAPER_TABLE2, on="network")
 
-# %% ../../nbs/report/onfire_tables.ipynb #c99cccfb
+# %% ../../nbs/report/onfire_tables.ipynb #e03b29a6
 def _points(axis: Any, table: pd.DataFrame, by: str, nudge: float) -> None:
     for index, (kind, rows) in enumerate(table.groupby(by, sort=False)):
         sizes, scores = rows["parameters"] / 1e6 + index * nudge, rows["balanced"]
-        bars = (scores - rows["balanced low"], rows["balanced high"] - scores)
+        bars = error_bars(scores, rows["balanced low"], rows["balanced high"])
         look = {"fmt": "os"[index], "color": COLOURS[index], "mfc": ["black", "white"][index], "lw": 0.8, "ms": 4}
         axis.errorbar(sizes, scores, bars, label=f"{by}: {kind}", **look)
         for name, size, top in zip(rows["network"], sizes, rows["balanced high"], strict=True):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['EMBER_THAWED', 'SETS', 'STANDARD', 'DEMO', 'PAPER', 'PROFILES', 'OnFire', 'Profile']
 
-# %% ../../nbs/report/profiles.ipynb #1b1c0c5f
-from dataclasses import dataclass, replace
+# %% ../../nbs/report/profiles.ipynb #2f8e63a8
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ..blocks.inverted import TIMM_NAME
 from ..data.augment import PLAIN, Augment
@@ -25,7 +26,7 @@ class OnFire:
     trunks: tuple[Recipe, ...] = ()  # distilled for the largest network of each width
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
-# %% ../../nbs/report/profiles.ipynb #f3398a97
+# %% ../../nbs/report/profiles.ipynb #05a39705
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -39,6 +40,8 @@ class Profile:
     localiser: Recipe  # the shipped superpixel model
     onfire: OnFire
     ember: tuple[Recipe, ...]  # stages, each of which starts from the one before
+    ablations: Mapping[str, Recipe] = field(default_factory=dict)  # Ember with parts of its recipe left out
+    peer_epochs: int = 40  # of YOLO11n, at Ember's size; 0 for no peer
     timing_size: int = 640  # at which the Ghost paper's networks are timed
 
 # %% ../../nbs/report/profiles.ipynb #52a0f2a6
@@ -128,7 +131,7 @@ STANDARD = Profile(
     ember=_EMBER_STAGES,
 )
 
-# %% ../../nbs/report/profiles.ipynb #333be56c
+# %% ../../nbs/report/profiles.ipynb #0dc655de
 DEMO = Profile(
     folder="demo",
     detector=replace(STANDARD.detector, size=128, epochs=10, batch=16),
@@ -145,6 +148,7 @@ DEMO = Profile(
         only=("shufflenet-v08", "nasnet-v08", "inception-v3-onfire"),
     ),
     ember=(Recipe("ember", _EMBER.data, size=96, epochs=3, batch=16, augment=_VARIED),),
+    peer_epochs=0,
     timing_size=64,
 )
 

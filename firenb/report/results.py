@@ -28,16 +28,17 @@ def score_table(evaluations: Mapping[str, dict[str, Any]], names: Sequence[str])
     ]
     return pd.DataFrame(rows).round(3)
 
-# %% ../../nbs/report/results.ipynb #32fd8744
+# %% ../../nbs/report/results.ipynb #040c3e49
 def run_table(runs: Sequence[Run]) -> pd.DataFrame:
     """What each run cost, and the share of its epochs that went on loading and augmenting."""
     rows = []
     for run in {run.folder.name: run for run in runs}.values():
         recipe, record, total = run.recipe, run.record, run.history.sum()
+        passes = recipe.epochs * (recipe.passes or 1)
         rows.append(
             {"run": run.folder.name, "data": recipe.data, "size": recipe.size, "seed": recipe.seed}
             | {"epochs": recipe.epochs, "best epoch": record["best_epoch"], "minutes": round(total["epoch_s"] / 60, 1)}
-            | {"pictures a second": round(record["data"]["train"] * recipe.epochs / total["train_s"])}
+            | {"pictures a second": round(record["data"]["train"] * passes / total["train_s"])}
             | {"loading share": round(total["loading_s"] / total["epoch_s"], 3), "threads": record["threads"]}
             | {"hardware": record["environment"]["gpu"] or record["environment"]["processor"]}
         )
@@ -68,18 +69,20 @@ def plot_history(
         figure.legend(*axis.get_legend_handles_labels(), loc="outside upper center", ncols=len(histories) + 1)
     return figure
 
-# %% ../../nbs/report/results.ipynb #ca653f5a
+# %% ../../nbs/report/results.ipynb #f757b43f
 def plot_speed(rows: pd.DataFrame) -> Plot:
-    """A panel for each benchmarked model that has a peer: both times at each frame size."""
+    """A panel for each benchmarked model that has a peer: both times at each frame size, and the lead's quartiles."""
     groups = list(rows.dropna(subset="peer").groupby("model"))
     with style():
-        figure = Plot(figsize=(4.2 * len(groups), 3))
-        for axis, (model, group) in zip(figure.subplots(1, len(groups), squeeze=False)[0], groups, strict=True):
+        figure = Plot(figsize=(8.4, 2.8 * (lines := -(-len(groups) // 2))))
+        for index, (model, group) in enumerate(groups):
+            axis = figure.add_subplot(lines, 2, index + 1)
             cases = group["case"].str.removesuffix(" array")
             peer = axis.barh(cases, group["peer_ms"], -0.38, align="edge", color="#bbbbbb", label=group["peer"].iloc[0])
             ours = axis.barh(cases, group["ms"], 0.38, align="edge", color=COLOURS[1], label=model)
             axis.bar_label(peer, fmt="%.1f", padding=3)
-            axis.bar_label(ours, [f"{row.ms:.2f}, {row.speedup:.1f}× as fast" for row in group.itertuples()], padding=3)
+            lead = "{ms:.2f}: {speedup:.1f}× ({speedup_q1:.1f} to {speedup_q3:.1f})"
+            axis.bar_label(ours, [lead.format(**row) for row in group.to_dict("records")], padding=3)
             axis.set(xlabel="milliseconds a frame, one thread", xlim=(0, 1.2 * group["peer_ms"].max()))
             axis.invert_yaxis()
             axis.grid(False)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['DEMO_MARK', 'report_folder', 'Study']
 
-# %% ../../nbs/report/study.ipynb #9dbe699a
+# %% ../../nbs/report/study.ipynb #d4c50e9a
+import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterable
@@ -36,13 +37,19 @@ def report_folder(profile: str, out: str | Path | None = None) -> Path:
         raise ValueError(f"there is no profile {profile!r}; choose from {', '.join(PROFILES)}")
     return project_root() / (out or "reports") / PROFILES[profile].folder
 
-# %% ../../nbs/report/study.ipynb #1e8e51ee
+# %% ../../nbs/report/study.ipynb #e25bbad5
 class Study:
     """One study notebook's experiments, under one profile."""
 
     def __init__(self, name: str, profile: str = "demo", redraw: bool = False, out: str | Path | None = None) -> None:
         self.folder = report_folder(profile, out) / name
         self.profile, self.is_demo, self.redraw = PROFILES[profile], profile == "demo", redraw
+
+    def stored(self, name: str) -> "Study":
+        """Another study of the same profile, from which to read what it has stored."""
+        other = copy.copy(self)
+        other.folder, other.redraw = self.folder.with_name(name), True
+        return other
 
     @cached_property
     def corpus(self) -> Corpus:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JOBS', 'DEMO_JOBS', 'PEER', 'Job', 'time_job', 'sweep', 'plot_sweep']
 
-# %% ../../nbs/report/sweep.ipynb #a833f548
+# %% ../../nbs/report/sweep.ipynb #ee898f06
 import json
 import subprocess
 import sys
@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from ..data.workloads import write_clip, write_folder, write_photo
@@ -24,7 +23,7 @@ from ..measure import stopwatch
 from ..measure.peers import peers_python, run_yolo, yolo_environment
 from .bench import timing_inputs
 from .study import Study
-from .style import COLOURS, Plot, style
+from .style import COLOURS, Plot, error_bars, style
 
 # %% ../../nbs/report/sweep.ipynb #7a0d6bc2
 class Job(NamedTuple):
@@ -116,7 +115,7 @@ def sweep(study: Study) -> pd.DataFrame:
     peer = table["s"].where(table["model"] == PEER).groupby([table["job"], table["interface"]]).transform("max")
     return table.assign(speedup=(peer / table["s"]).round(2), processor=record["environment"]["processor"])
 
-# %% ../../nbs/report/sweep.ipynb #f540cf5f
+# %% ../../nbs/report/sweep.ipynb #63909762
 def plot_sweep(table: pd.DataFrame) -> Plot:
     """A panel an interface: each model's time for each job, with its range over the rounds."""
     jobs, models = list(table["job"].unique()), list(table["model"].unique())
@@ -127,7 +126,7 @@ def plot_sweep(table: pd.DataFrame) -> Plot:
                 own = rows[rows["model"] == model]
                 places = own["job"].map(jobs.index) + 0.14 * (index - (len(models) - 1) / 2)
                 look: Any = {"marker": "xo^sD"[index], "color": COLOURS[index], "ls": "none", "ms": 4, "label": model}
-                axis.errorbar(own["s"], places, xerr=np.abs(own[["low", "high"]].T - own["s"]), **look)
+                axis.errorbar(own["s"], places, xerr=error_bars(own["s"], own["low"], own["high"]), **look)
             axis.set(title=interface, xscale="log", xlabel="seconds for the job", yticks=range(len(jobs)))
         axis.set(yticklabels=jobs, ylim=(len(jobs) - 0.5, -0.5))
         figure.legend(*axis.get_legend_handles_labels(), loc="outside upper center", ncols=len(models))
