@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from conftest import ROOT, copy_checkout, run_firenb
+from conftest import copy_checkout, run_firenb
 from pages import commands
 
 from firenb.report.execute import study_notebooks
@@ -21,7 +21,9 @@ def contents(folder, pattern):
 
 def in_shell(command, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run(command, shell=True, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    return subprocess.run(
+        command, shell=True, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,9 @@ def demo(clone):
     ran = in_shell("make --assume-old=.venv/.installed study", clone)
     assert ran.returncode == 0, ran.stderr
     assert "epoch=" in ran.stderr, "training shows no progress"
-    assert {name: data for name, data in contents(clone, "reports/**/*").items() if name.parts[1] != "demo"} == committed
+    assert {
+        name: data for name, data in contents(clone, "reports/**/*").items() if name.parts[1] != "demo"
+    } == committed
     return clone / "reports"
 
 

@@ -26,7 +26,7 @@ def transformer(pretrained: bool = False) -> Any:
     model: Any = timm.create_model(DINO, pretrained, img_size=280, dynamic_img_size=True, drop_path_rate=0.1)
     return model
 
-# %% ../../nbs/models/teacher.ipynb #9c746f3a
+# %% ../../nbs/models/teacher.ipynb #1074a322
 class Teacher(Ember):
     """Ember on DINOv2."""
 
@@ -49,6 +49,6 @@ class Teacher(Ember):
         return [edges, maps[0] + self.by8(edges), *maps[1:]], tokens
 
     def fold_for_export(self) -> None:
-        self.by4[0][0].weight.data /= 255  # type: ignore[index]
-        self.normalise.running_mean *= 255  # type: ignore[operator]
-        self.normalise.running_var *= 255**2  # type: ignore[operator]
+        self.get_parameter("by4.0.0.weight").data /= 255
+        self.get_buffer("normalise.running_mean").mul_(255)
+        self.get_buffer("normalise.running_var").mul_(255**2)

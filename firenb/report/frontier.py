@@ -56,7 +56,7 @@ def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:
     sets = ["masks"] if regions else ["boxes", "masks"] if family == "Ember" else ["boxes"]
     return Entry(family, name, study.test(run, sets), run.model)
 
-# %% ../../nbs/report/frontier.ipynb #f6e3d126
+# %% ../../nbs/report/frontier.ipynb #54d446aa
 def entries(study: Study) -> Iterator[Entry]:
     """The models, as the other studies have stored them."""
     ghost, onfire, ember = (study.stored(name) for name in ("ghost-yolo", "onfire", "ember"))
@@ -72,8 +72,8 @@ def entries(study: Study) -> Iterator[Entry]:
         yield _entry(onfire, "OnFire paper", onfire.run(recipe), f"{name}, shipped")
     for name, file in {"authors' frames": "shufflenet_ff.pt", "authors' regions": "shufflenet_sp.pt"}.items():
         for row in authors_rows(onfire, file):
-            make = partial(authors_pipeline, build("shufflenet-onfire"), row.regions and row.regions.count)
-            yield Entry("peers", name, row.tested, make)  # type: ignore[arg-type]
+            make = partial(authors_pipeline, build("shufflenet-onfire"), row.regions.count if row.regions else None)
+            yield Entry("peers", name, row.tested, make)
     if profile.peer_epochs:
         yield Entry(
             "peers", "yolo11n", ember_peer.peer_record(ember)["sets"], lambda: load(ember_peer.peer_file(ember))

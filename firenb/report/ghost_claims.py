@@ -37,7 +37,7 @@ def _sizes(tables: Tables) -> Iterator[Claim]:
         savings = (networks[column].iloc[0] / networks[column].iloc[-1] for column in (f"paper {ours}", ours))
         yield f"Lightweight has fewer {what} than YOLOv5s", STUDY, partial(ratio, *savings)
 
-# %% ../../nbs/report/ghost_claims.ipynb #69e39dc9
+# %% ../../nbs/report/ghost_claims.ipynb #e1a6899e
 def _accuracy(tables: Tables) -> Iterator[Claim]:
     def step(old: str, new: str, strictly: bool = True) -> Finding:
         gap = tables.row("ghost-yolo/table3-gaps", **{"from": old, "to": new})
@@ -48,10 +48,10 @@ def _accuracy(tables: Tables) -> Iterator[Claim]:
         return gain("better, by its loss curves", gap, sign=-1)
 
     def new_views() -> Finding:
-        scores = (
+        unseen, dealt = (
             tables.score("ghost-yolo/lookout", set=name, score="boxes/mAP") for name in ("lookout", "lookout:random")
         )
-        return ranking("mAP 0.9745 under a 7:3 split", *scores, strictly=False)
+        return ranking("mAP 0.9745 under a 7:3 split", unseen, dealt, strictly=False)
 
     for old, new in [*pairwise(VARIANTS), (VARIANTS[0], VARIANTS[-1])]:
         yield f"Table 3: {new} has a higher mAP than {old}", STUDY, partial(step, old, new)
@@ -81,7 +81,7 @@ def _speed(tables: Tables) -> Iterator[Claim]:
     )
     yield "Lightweight is the fastest of the four", STUDY, lambda: ratio(1, min(map(lead, VARIANTS[:-1])))
 
-# %% ../../nbs/report/ghost_claims.ipynb #a8b21cbc
+# %% ../../nbs/report/ghost_claims.ipynb #b981f0ea
 def ghost_claims(study: Study) -> Iterator[Claim]:
     """All of them, from the tables and runs of the study `ghost-yolo`."""
     tables = Tables(study.folder.parent)
@@ -89,11 +89,11 @@ def ghost_claims(study: Study) -> Iterator[Claim]:
     yield from noted(_accuracy(tables), "runs.csv has each run's size and epochs")
     yield from _speed(tables)
     yield "Figure 7: higher powers make early training unsteady", STUDY, partial(_unsteady, study)
-    errata = {
+    errata: dict[str, tuple[str, object, object, str]] = {
         "The block of the baseline YOLOv5s": ("models/yolo", "C3", "BottleneckCSP", "its counts in Tables 1 and 3"),
         "Table 2: the side after the first GBN": ("models/yolo", 160, 160 // 2, "that row's input and stride"),
         "Equation 1: c": ("train/iou", "the squared diagonal", "the diagonal", "the equation, which squares it"),
         "Equation 1: the true box's height": ("train/iou", "π^gt", "h^gt", "the predicted box's term beside it"),
     }
-    for claim, (notebook, *facts) in errata.items():
-        yield claim, notebook, partial(stated, *facts)
+    for claim, (notebook, printed, implied, source) in errata.items():
+        yield claim, notebook, partial(stated, printed, implied, source)

@@ -61,7 +61,7 @@ def _variants(tables: Tables) -> Iterator[Claim]:
     }
     yield from ((claim, STUDY, test) for claim, test in claims.items())
 
-# %% ../../nbs/report/onfire_claims.ipynb #40cc9aa9
+# %% ../../nbs/report/onfire_claims.ipynb #ca942f69
 COMPARISONS = [
     (3, "FPR", NAS, V4, True),
     (3, "TPR", SHUFFLE, NAS, True),
@@ -82,7 +82,8 @@ COMPARISONS = [
 def _compared(tables: Tables, number: int, score: str, first: str, second: str, strictly: bool) -> Finding:
     name, networks = f"onfire/table{number}", (first, second)
     reported = " against ".join(str(tables.row(name, network=each)[f"paper {score}"]) for each in networks)
-    return ranking(reported, *(tables.score(name, score, network=each) for each in networks), strictly, score == "FPR")  # type: ignore[call-arg,misc]
+    leader, other = (tables.score(name, score, network=each) for each in networks)
+    return ranking(reported, leader, other, strictly, low_wins=score == "FPR")
 
 # %% ../../nbs/report/onfire_claims.ipynb #9aad8e7e
 def _comparisons(tables: Tables) -> Iterator[Claim]:

@@ -65,7 +65,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/report/profiles.ipynb #1712b4b1
+# %% ../../nbs/report/profiles.ipynb #0af611a5
 EMBER_THAWED = (
     *("trunk.by8", "trunk.by16", "trunk.by32", "trunk.wide"),
     *("pyramid", "flames", "towers", "sides", "scores", "drop", "scene"),
@@ -84,9 +84,14 @@ _EMBER = Recipe(
     thaw=((*EMBER_THAWED, "guide"),),
 )
 _VARIED = replace(_EMBER.augment, mosaic=0.6, paste=0.15, lights=0.3)
-_EMBER_STAGES = (_EMBER, replace(_EMBER, size=256, epochs=26, rate=0.0025, average=0.999, augment=_VARIED, trunk=None))
+_SECOND = replace(_EMBER, size=256, epochs=26, rate=0.0025, average=0.999, augment=_VARIED, trunk=None)
+_THIRD = replace(_SECOND, size=224, epochs=24, batch=64, augment=replace(_VARIED, dim=0.05, detail=1.5))
+_EMBER_STAGES = (_EMBER, _SECOND, _THIRD)
+_SCRATCH = Recipe(
+    "ember", _EMBER.data, size=224, epochs=8, passes=5, batch=128, rate=0.005, decay=0.1, augment=_THIRD.augment
+)
 
-# %% ../../nbs/report/profiles.ipynb #0b56abd3
+# %% ../../nbs/report/profiles.ipynb #3ccfc4ed
 SETS = "boxes+skies+photos"
 STANDARD = Profile(
     folder="",
@@ -129,9 +134,10 @@ STANDARD = Profile(
         ),
     ),
     ember=_EMBER_STAGES,
+    ablations={"Ember from scratch": _SCRATCH},
 )
 
-# %% ../../nbs/report/profiles.ipynb #0dc655de
+# %% ../../nbs/report/profiles.ipynb #c889638e
 DEMO = Profile(
     folder="demo",
     detector=replace(STANDARD.detector, size=128, epochs=10, batch=16),
@@ -147,7 +153,7 @@ DEMO = Profile(
         regions=Regions(200, 20, 64),
         only=("shufflenet-v08", "nasnet-v08", "inception-v3-onfire"),
     ),
-    ember=(Recipe("ember", _EMBER.data, size=96, epochs=3, batch=16, augment=_VARIED),),
+    ember=(Recipe("ember", _EMBER.data, size=96, epochs=3, batch=16, augment=_THIRD.augment),),
     peer_epochs=0,
     timing_size=64,
 )
