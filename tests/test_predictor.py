@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -82,3 +83,4 @@ def test_a_large_video_is_scaled_in_the_decoder_and_still_drawn_whole(rotation, 
     assert (result.height, result.width) == result.mask.shape == upright.shape[:2]
     assert result.fire == pytest.approx(whole.fire, abs=0.02) and result.has_fire
     np.testing.assert_allclose(result.boxes[0], whole.boxes[0], atol=20)
+    assert (copy.deepcopy(result).draw() == result.draw()).all()

@@ -15,10 +15,12 @@ from typer import Argument, Option
 from .console import JsonFlag, Threads, exit_on, say
 from ..infer.predictor import shipped_models
 
-# %% ../../nbs/commands/study.ipynb #80f44d24
+# %% ../../nbs/commands/study.ipynb #edf98f32
 def study(
     names: Annotated[list[str] | None, Argument(metavar="[STUDY]...", help="Only these studies.")] = None,
-    profile: Annotated[str | None, Option(help="demo (the default), standard (with --redraw) or paper.")] = None,
+    profile: Annotated[
+        str | None, Option(help="demo, standard or paper. By default demo, or standard with --redraw.")
+    ] = None,
     redraw: Annotated[bool, Option("--redraw", help="Rebuild tables and plots from stored metrics alone.")] = False,
     out: Annotated[Path | None, Option(help="A folder to use in place of reports/.")] = None,
 ) -> None:

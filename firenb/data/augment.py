@@ -140,7 +140,7 @@ def _objects(sample: Sample, labels: Sequence[str]) -> np.ndarray:
     rows = [(labels.index(box.label), *box[1:], sample.boxes is not None) for box in boxes if box.label in labels]
     return np.array(rows, np.float32).reshape(-1, 6)
 
-# %% ../../nbs/data/augment.ipynb #fddbb5d4
+# %% ../../nbs/data/augment.ipynb #50f188bb
 class Batches(Dataset[Batch]):
     """All the batches of a training run, numbered through the epochs."""
 
@@ -156,8 +156,8 @@ class Batches(Dataset[Batch]):
         seed: int,
         passes: int = 1,
     ) -> None:
-        self.full, self.epochs, self.augment, self.seed = size, epochs, augment, seed
-        self.size = size = round(size * (augment.detail or 1))  # of the sources
+        self.size, self.epochs, self.augment, self.seed = size, epochs, augment, seed
+        self.source_side = size = round(size * (augment.detail or 1))
         self.per_pass = math.ceil(len(samples) / batch)
         self.per_epoch, self.cache = passes * self.per_pass, cache_images(samples, size)
         self.objects = [_objects(sample, labels) for sample in samples]
@@ -171,7 +171,7 @@ class Batches(Dataset[Batch]):
     def side(self, epoch: int) -> int:
         """The size in an epoch. With `grow` it is 60%, 80%, then all of it, in steps of 64 that suit any network."""
         share = (0.6, 0.8, 1)[3 * (epoch + 1) // (self.epochs + 1)] if self.augment.grow else 1
-        return self.full - 64 * round(self.full * (1 - share) / 64)
+        return self.size - 64 * round(self.size * (1 - share) / 64)
 
     def chosen(self, number: int) -> np.ndarray:
         """The pictures that a batch is built on. Each is chosen once a pass."""
@@ -186,7 +186,7 @@ class Batches(Dataset[Batch]):
         mosaic = self.augment.mosaic if epoch < round(self.epochs * (1 - self.augment.plain_end)) else 0
         side = self.side(epoch)
         tiles, scale, shift = _lay_out(rng, len(first), side, self.augment, mosaic)
-        scale *= side / self.size
+        scale *= side / self.source_side
         shown = (tiles[..., 2:] > tiles[..., :2]).all(-1)
 
         cached = np.load(self.cache, mmap_mode="r")
@@ -208,7 +208,7 @@ class Batches(Dataset[Batch]):
         colours = _colours(rng, len(first), self.augment.colour, self.augment.grey)
         if self.augment.dim:
             colours[rng.random(len(first)) < self.augment.dim] *= rng.uniform(0.2, 0.5)
-        moves = np.column_stack(layout) / np.repeat([1, side, side / self.size, side], [2, 4, 2, 2])
+        moves = np.column_stack(layout) / np.repeat([1, side, side / self.source_side, side], [2, 4, 2, 2])
         return Batch(
             *map(torch.from_numpy, (images, colours, boxes, verdicts, unsure, flames, moves.astype(np.float32)))
         )
@@ -252,7 +252,7 @@ class Batches(Dataset[Batch]):
         objects = np.concatenate([self.objects[source] for source in sources])
         tile = np.repeat(np.arange(len(sources)), [len(self.objects[source]) for source in sources])
         owner, classes, real = pictures[tile], objects[:, 0].astype(int), objects[:, 5] > 0
-        moved = np.sort(objects[:, 1:5].reshape(-1, 2, 2) * self.size * scale[tile, None] + shift[tile, None], 1)
+        moved = np.sort(objects[:, 1:5].reshape(-1, 2, 2) * self.source_side * scale[tile, None] + shift[tile, None], 1)
         cut = moved.clip(tiles[tile, None, :2], tiles[tile, None, 2:])
         sides = cut[:, 1] - cut[:, 0]
         in_view = sides.prod(1) / np.maximum((moved[:, 1] - moved[:, 0]).prod(1), 1e-9)

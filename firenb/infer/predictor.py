@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'RUN_MODEL', 'Provider', 'shipped_models', 'find_model', 'open_session', 'Predictor', 'load']
 
-# %% ../../nbs/infer/predictor.ipynb #1ea7edcb
+# %% ../../nbs/infer/predictor.ipynb #d6d8b527
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from .result import Result, interpret
 from .spec import METADATA_KEY, ModelSpec
 from .superpixels import isolate, segment
 from .tiles import MAX_TILES, look_in_tiles
-from ..media.ahead import Found, read_ahead
+from ..media.ahead import Source, read_ahead
 from ..media.frames import Frame
 from ..media.images import ImageLike, Picture, brighten, read_image, resize
 
@@ -68,7 +68,7 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     except Exception as error:  # its errors share no narrower base
         raise ValueError(f"{path} is not an ONNX model that can be run: {error}") from error
 
-# %% ../../nbs/infer/predictor.ipynb #93b2e2d8
+# %% ../../nbs/infer/predictor.ipynb #a8fa7da6
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -97,9 +97,9 @@ class Predictor:
         for results in self.streams([path], confidence):
             yield from results
 
-    def streams(self, files: Sequence[Found], confidence: float | None = None) -> Iterator[Iterator[Result]]:
-        """What `stream` gives for each file in turn. The next pictures are decoded while the network runs."""
-        for source, frames in read_ahead(files, self._side):
+    def streams(self, files: Iterable[Source], confidence: float | None = None) -> Iterator[Iterator[Result]]:
+        """What `stream` gives for each file, decoding ahead across files. Use up each before asking for the next."""
+        for source, frames in read_ahead(list(files), self._side):
             yield (self._place(self._predict(frame.picture, confidence), source, frame) for frame in frames)
 
     @staticmethod

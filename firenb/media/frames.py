@@ -130,13 +130,13 @@ def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
         except (av.FFmpegError, OSError, ValueError) as error:
             raise MediaError(path, error) from error
 
-# %% ../../nbs/media/frames.ipynb #0ea9b1a6
+# %% ../../nbs/media/frames.ipynb #1114cf9b
 def read_frames(
     path: str | os.PathLike[str], at_least: int | None = None, rate: float | None = None
 ) -> Iterator[Frame]:
     """The frames of a picture or video file, or at most `rate` a second.
 
-    A JPEG or a video may be shrunk, keeping `at_least` pixels a side.
+    With `at_least` pixels a side, a JPEG may be shrunk and a large video's frames squeezed square.
     """
     wanted = _first_in_slot(rate)
     try:
@@ -146,7 +146,7 @@ def read_frames(
                 return
             time = 0.0
             for number, page in enumerate(ImageSequence.Iterator(image)):
-                if wanted(time):
+                if wanted(time) or not page.info.get("duration"):  # pages have no time to thin them by
                     yield Frame(decode(page), number, round(time, 6) if "duration" in page.info else None)
                 time += page.info.get("duration", 0) / 1000
     except UnknownFormatError:

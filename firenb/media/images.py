@@ -108,7 +108,7 @@ def to_rgb(image: Image.Image) -> np.ndarray:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
-# %% ../../nbs/media/images.ipynb #96c62daf
+# %% ../../nbs/media/images.ipynb #2e01b60d
 class Picture(NamedTuple):
     """Decoded pixels, and the size of the upright original."""
 
@@ -120,6 +120,9 @@ class Picture(NamedTuple):
     def shown(self) -> np.ndarray:
         """The pixels to show a person, which have the picture's own shape."""
         return self.whole() if self.whole else self.pixels
+
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, int, int]]:
+        return Picture, (self.shown(), self.width, self.height)  # a decoder's frame cannot be pickled
 
 # %% ../../nbs/media/images.ipynb #686fd304
 def decode(image: Image.Image, at_least: int | None = None) -> Picture:

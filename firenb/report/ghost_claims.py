@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['STUDY', 'ghost_claims']
 
-# %% ../../nbs/report/ghost_claims.ipynb #4a223b23
+# %% ../../nbs/report/ghost_claims.ipynb #16919936
 import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
 from ..models.yolo import VARIANTS
-from .claims import Claim, Finding, Tables, gain, noted, ranking, ratio, size, stated
+from .claims import Claim, Finding, Tables, gain, noted, ratio, size, stated
 from .study import Study
 
 # %% ../../nbs/report/ghost_claims.ipynb #f4db5ee4
@@ -37,7 +37,7 @@ def _sizes(tables: Tables) -> Iterator[Claim]:
         savings = (networks[column].iloc[0] / networks[column].iloc[-1] for column in (f"paper {ours}", ours))
         yield f"Lightweight has fewer {what} than YOLOv5s", STUDY, partial(ratio, *savings)
 
-# %% ../../nbs/report/ghost_claims.ipynb #e1a6899e
+# %% ../../nbs/report/ghost_claims.ipynb #4aa05803
 def _accuracy(tables: Tables) -> Iterator[Claim]:
     def step(old: str, new: str, strictly: bool = True) -> Finding:
         gap = tables.row("ghost-yolo/table3-gaps", **{"from": old, "to": new})
@@ -47,46 +47,47 @@ def _accuracy(tables: Tables) -> Iterator[Claim]:
         gap = tables.row("ghost-yolo/figure7-gaps", **{"from": "a = 1", "to": f"a = {a}"})
         return gain("better, by its loss curves", gap, sign=-1)
 
-    def new_views() -> Finding:
-        unseen, dealt = (
-            tables.score("ghost-yolo/lookout", set=name, score="boxes/mAP") for name in ("lookout", "lookout:random")
-        )
-        return ranking("mAP 0.9745 under a 7:3 split", unseen, dealt, strictly=False)
-
     for old, new in [*pairwise(VARIANTS), (VARIANTS[0], VARIANTS[-1])]:
         yield f"Table 3: {new} has a higher mAP than {old}", STUDY, partial(step, old, new)
     yield "Lightweight is compressed without losing accuracy", STUDY, partial(step, VARIANTS[0], VARIANTS[-1], False)
     for a in (2, 3):
         yield f"Figure 7: plain CIoU is better than Alpha-IoU with a = {a}", STUDY, partial(power, a)
-    yield "A 7:3 split's score stands for new scenes: unseen views score as well as it does", STUDY, new_views
 
-# %% ../../nbs/report/ghost_claims.ipynb #5e203e9d
+# %% ../../nbs/report/ghost_claims.ipynb #5d508e65
 def _unsteady(study: Study) -> Finding:
     runs = (study.run(dataclasses.replace(study.profile.powers, iou_power=a)) for a in (1, 2, 3))
     plain, *higher = (int((run.history["loss"][: run.recipe.epochs // 2].diff() > 0).sum()) for run in runs)
     measured = f"{plain} epochs with a rise at a = 1; {higher[0]} and {higher[1]} at 2 and 3"
     verdict = "reproduced" if min(higher) > plain else "differs"
-    return Finding("obvious fluctuations", measured, verdict, "judged as a ranking, on other data")
+    return Finding(
+        "obvious fluctuations",
+        measured,
+        verdict,
+        "judged as a ranking, on other data; epoch means would hide shorter swings",
+    )
 
 
 def _speed(tables: Tables) -> Iterator[Claim]:
     def lead(other: str) -> float:
-        times = (tables.row("ghost-yolo/runtimes", runtime="MNN", model=name)["ms"] for name in (other, VARIANTS[-1]))
-        return float(next(times) / next(times))
+        slow, fast = (
+            tables.row("ghost-yolo/runtimes", runtime="MNN", model=name)["ms"] for name in (other, VARIANTS[-1])
+        )
+        if fast == "not measured":
+            raise LookupError("MNN was not timed: it needs `make peers`")
+        return float(slow) / float(fast)
 
-    yield (
-        "In MNN on one core, Lightweight takes 60 ms and YOLOv5s 140",
-        STUDY,
-        lambda: ratio(140 / 60, lead(VARIANTS[0])),
-    )
-    yield "Lightweight is the fastest of the four", STUDY, lambda: ratio(1, min(map(lead, VARIANTS[:-1])))
+    def fastest() -> Finding:
+        return ratio(1, min(map(lead, VARIANTS[:-1])))._replace(reported="the fastest", reason="its lead over the next")
 
-# %% ../../nbs/report/ghost_claims.ipynb #b981f0ea
+    yield "In MNN on one core, Lightweight is faster than YOLOv5s", STUDY, lambda: ratio(140 / 60, lead(VARIANTS[0]))
+    yield "Lightweight is the fastest of the four", STUDY, fastest
+
+# %% ../../nbs/report/ghost_claims.ipynb #12f71ffd
 def ghost_claims(study: Study) -> Iterator[Claim]:
     """All of them, from the tables and runs of the study `ghost-yolo`."""
     tables = Tables(study.folder.parent)
     yield from noted(_sizes(tables), "where the paper leaves a block's settings open, the count rests on our reading")
-    yield from noted(_accuracy(tables), "runs.csv has each run's size and epochs")
+    yield from noted(_accuracy(tables), "gaps smaller than the range of the seeds cannot show in this test")
     yield from _speed(tables)
     yield "Figure 7: higher powers make early training unsteady", STUDY, partial(_unsteady, study)
     errata: dict[str, tuple[str, object, object, str]] = {

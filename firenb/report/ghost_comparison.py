@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_TABLE3', 'box_columns', 'tested_rows', 'table3', 'paired_gaps', 'gap_table', 'plot_table3']
 
-# %% ../../nbs/report/ghost_comparison.ipynb #255bbbd2
+# %% ../../nbs/report/ghost_comparison.ipynb #a7a34c9e
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -18,6 +18,7 @@ from ..measure.evaluation import Evaluation, evaluate
 from ..measure.intervals import bootstrap
 from ..models.registry import build
 from ..models.yolo import VARIANTS
+from .results import score_columns
 from .study import Study
 from .style import COLOURS, Plot, style
 from ..train.runs import Run
@@ -29,15 +30,12 @@ PAPER_TABLE3 = pd.DataFrame(
     columns=["paper parameters", "paper GFLOPs", "paper mAP"],
 )
 
-# %% ../../nbs/report/ghost_comparison.ipynb #ebd17405
+# %% ../../nbs/report/ghost_comparison.ipynb #784426ec
 def box_columns(evaluation: dict[str, Any]) -> dict[str, float]:
     """mAP and each class's AP, with their intervals, and precision and recall, as the columns of one row."""
-    row, scores = dict[str, float](), evaluation["scores"]
-    for name in ("mAP", *(f"{label}/AP" for label in evaluation["precision_curves"])):
-        column, score = name.replace("/", " "), scores[f"boxes/{name}"]
-        row |= {column: score["value"], f"{column} low": score["low"], f"{column} high": score["high"]}
-    row |= {name: scores[f"boxes/{name}"]["value"] for name in ("P", "R")}
-    return {column: round(value, 3) for column, value in row.items()}
+    names = "mAP", *(f"{label}/AP" for label in evaluation["precision_curves"])
+    row = score_columns(evaluation, {name.replace("/", " "): f"boxes/{name}" for name in names})
+    return row | {name: round(evaluation["scores"][f"boxes/{name}"]["value"], 3) for name in ("P", "R")}
 
 # %% ../../nbs/report/ghost_comparison.ipynb #33bed60a
 def tested_rows(study: Study, runs: Sequence[Run], *settings: str) -> pd.DataFrame:

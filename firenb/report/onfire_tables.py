@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAPER_TABLE2', 'parameters', 'table1', 'table2', 'figure4', 'comparison_table']
 
-# %% ../../nbs/report/onfire_tables.ipynb #96b976eb
+# %% ../../nbs/report/onfire_tables.ipynb #c55b8865
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -17,12 +17,13 @@ from ..measure.cost import count_parameters
 from ..models.nasnet import NASNETS
 from ..models.registry import build
 from ..models.shufflenet import PRUNED_FILTERS
-from .onfire_rows import RATES, Row, beside_paper, how_trained, score_columns
+from .onfire_rows import RATES, Row, beside_paper, how_trained
+from .results import score_columns
 from .study import Study
 from .style import COLOURS, Plot, error_bars, style
 from ..train.runs import Run
 
-# %% ../../nbs/report/onfire_tables.ipynb #70148ce7
+# %% ../../nbs/report/onfire_tables.ipynb #491c289f
 @cache
 def parameters(name: str) -> int:
     """The size of a network with one output."""
@@ -31,7 +32,7 @@ def parameters(name: str) -> int:
 
 
 def _accuracy(study: Study, run: Run) -> dict[str, Any]:
-    scores = score_columns(study.test(run, ["boxes"])["boxes"], "fire", ["A", "balanced"])
+    scores = score_columns(study.test(run, ["boxes"])["boxes"], {"A": "fire/A", "balanced": "fire/balanced"})
     return {"parameters": parameters(run.recipe.model)} | scores | {"training": how_trained(run)}
 
 # %% ../../nbs/report/onfire_tables.ipynb #c355bccb
@@ -91,15 +92,17 @@ def figure4(nasnets: pd.DataFrame, shufflenets: pd.DataFrame) -> Plot:
         right.set(title="B. ShuffleNet's last convolution, pruned in steps")
     return figure
 
-# %% ../../nbs/report/onfire_tables.ipynb #ec1671f0
+# %% ../../nbs/report/onfire_tables.ipynb #554105be
+def _columns(group: str, name: str) -> dict[str, str]:
+    rates = ["FPR"] if name == "skies" else [*RATES, "balanced"]
+    return {rate: f"{group}/{rate}" for rate in rates} | {"IoU": "mask/IoU"}
+
+
 def comparison_table(rows: Sequence[Row], number: int) -> pd.DataFrame:
     """Table III, of whole frames, or Table IV, of superpixels: a line for each row and test set."""
     lines = [
         {"network": row.network, "weights": row.weights, "set": name}
-        | score_columns(
-            tested, "regions" if row.regions else "fire", ["FPR"] if name == "skies" else [*RATES, "balanced"]
-        )
-        | score_columns(tested, "mask", ["IoU"])
+        | score_columns(tested, _columns("regions" if row.regions else "fire", name))
         | {"training": row.training}
         for row in rows
         for name, tested in row.tested.items()

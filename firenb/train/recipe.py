@@ -15,7 +15,7 @@ from ..data.augment import Augment
 from ..data.regions import Regions
 from ..data.samples import LABELS
 
-# %% ../../nbs/train/recipe.ipynb #a8d88388
+# %% ../../nbs/train/recipe.ipynb #ca7cc840
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -49,8 +49,8 @@ class Recipe:
     thaw: tuple[tuple[str, ...], ...] | None = None  # the only modules that learn, in each equal part of the epochs
 
     def __post_init__(self) -> None:
-        if min(self.size, self.epochs, self.batch, len(self.labels)) < 1:
-            raise ValueError("size, epochs, batch and the number of labels must each be at least 1")
+        if min(self.size, self.epochs, self.batch, len(self.labels), 1 if self.passes is None else self.passes) < 1:
+            raise ValueError("size, epochs, passes, batch and the number of labels must each be at least 1")
         if self.trunk and self.start:
             raise ValueError("a recipe takes its first weights from `trunk` or from `start`, not both")
         own = (self.guide, self.teacher, self.drop_path, self.trunk_rate)
@@ -70,6 +70,11 @@ class Recipe:
         fields["thaw"] = tuple(map(tuple, record.get("thaw") or ())) or None
         fields["regions"] = Regions(**record["regions"]) if "regions" in record else None
         return cls(**fields)
+
+    @property
+    def all_passes(self) -> int:
+        """How often each picture is seen."""
+        return self.epochs * (self.passes or 1)
 
     @property
     def key(self) -> str:
