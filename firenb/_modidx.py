@@ -1124,6 +1124,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                  'firenb/train/teaching.py')},
             'firenb.train.transfer': { 'firenb.train.transfer._ember_weights': ( 'train/transfer.html#_ember_weights',
                                                                                  'firenb/train/transfer.py'),
+                                       'firenb.train.transfer._mean': ('train/transfer.html#_mean', 'firenb/train/transfer.py'),
                                        'firenb.train.transfer._pruned': ('train/transfer.html#_pruned', 'firenb/train/transfer.py'),
                                        'firenb.train.transfer.load_weights': ( 'train/transfer.html#load_weights',
                                                                                'firenb/train/transfer.py'),

@@ -44,7 +44,7 @@ def _trained(name: str, size: int, epochs: int) -> Any:
     (USER_CONFIG_DIR / "Arial.ttf").touch()
     if not (last := Path("train/weights/last.pt")).exists():
         where = {"data": "data.yaml", "project": Path.cwd(), "exist_ok": True, "plots": False}
-        YOLO(f"{name}.yaml").train(imgsz=size, epochs=epochs, batch=32, amp=False, **where)
+        YOLO(f"{name}.yaml").train(imgsz=size, epochs=epochs, batch=64, amp=False, **where)
     elif (model := YOLO(last)).ckpt["epoch"] >= 0:  # a finished one says -1
         model.train(resume=True)
     return YOLO(last.with_name("best.pt")).model

@@ -30,7 +30,7 @@ from .style import Plot, error_bars, style
 from ..train.precision import to_int8
 from ..train.runs import Run
 
-# %% ../../nbs/report/ember.ipynb #fdc69715
+# %% ../../nbs/report/ember.ipynb #ba453cc8
 def ablation_runs(study: Study, stages: Sequence[Run]) -> dict[str, Run]:
     """The profile's ablations, and then each of Ember's stages."""
     runs = {name: study.run(recipe) for name, recipe in study.profile.ablations.items()}
@@ -41,7 +41,8 @@ def ember_runs(study: Study, seed: int = 0) -> list[Run]:
     """The stages of the profile's Ember. The last is the model."""
     runs: list[Run] = []
     for stage in study.profile.ember:
-        runs.append(study.run(replace(stage, seed=seed, start=runs[-1].folder.name if runs else None)))
+        start = stage.start and stage.start.format(*(run.folder.name for run in runs))
+        runs.append(study.run(replace(stage, seed=seed, start=start)))
     return runs
 
 # %% ../../nbs/report/ember.ipynb #b0193fb7

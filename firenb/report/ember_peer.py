@@ -59,7 +59,7 @@ def peer_record(study: Study) -> dict[str, Any]:
 
     return study.measure(PEER, {"data": recipe.data, "size": recipe.size, "epochs": study.profile.peer_epochs}, measure)
 
-# %% ../../nbs/report/ember_peer.ipynb #56a95fc5
+# %% ../../nbs/report/ember_peer.ipynb #be15a59c
 def _scores(tested: Mapping[str, dict[str, Any]]) -> dict[str, float]:
     columns = score_columns(tested["boxes"], {"mAP": "boxes/mAP"})
     for column, (name, score) in {
@@ -79,9 +79,11 @@ def ablation_table(study: Study, runs: Mapping[str, Run]) -> pd.DataFrame:
         record = peer_record(study)
         row = {"model": "YOLO11n from scratch", "size": record["inputs"]["size"], "passes": epochs}
         rows.append(row | {"val mAP": round(record["val"], 3)} | _scores(record["sets"]))
-    passes: dict[str | None, int] = {None: 0}  # with those of the run that each starts from
+    passes = {"": 0}  # with those that led to each run's start
     for name, run in runs.items():
-        passes[run.folder.name] = passes[run.recipe.start] + run.recipe.all_passes
+        passes[run.folder.name] = (
+            max(map(passes.__getitem__, (run.recipe.start or "").split("+"))) + run.recipe.all_passes
+        )
         row = {"model": name, "size": run.recipe.size, "passes": passes[run.folder.name]}
         rows.append(row | {"val mAP": round(run.history["val/boxes/mAP"].max(), 3)} | _scores(study.test(run)))
     return pd.DataFrame(rows)

@@ -26,7 +26,7 @@ class OnFire:
     trunks: tuple[Recipe, ...] = ()  # distilled for the largest network of each width
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
-# %% ../../nbs/report/profiles.ipynb #05a39705
+# %% ../../nbs/report/profiles.ipynb #bc41d951
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -39,7 +39,7 @@ class Profile:
     powers: Recipe  # shared by the three powers of Alpha-IoU
     localiser: Recipe  # the shipped superpixel model
     onfire: OnFire
-    ember: tuple[Recipe, ...]  # stages, each of which starts from the one before
+    ember: tuple[Recipe, ...]  # stages; in a stage's `start`, {0} stands for the first one's run, and so on
     ablations: Mapping[str, Recipe] = field(default_factory=dict)  # Ember with parts of its recipe left out
     peer_epochs: int = 40  # of YOLO11n, at Ember's size; 0 for no peer
     timing_size: int = 640  # at which the Ghost paper's networks are timed
@@ -65,7 +65,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/report/profiles.ipynb #0af611a5
+# %% ../../nbs/report/profiles.ipynb #e37ae446
 EMBER_THAWED = (
     *("trunk.by8", "trunk.by16", "trunk.by32", "trunk.wide"),
     *("pyramid", "flames", "towers", "sides", "scores", "drop", "scene"),
@@ -84,9 +84,11 @@ _EMBER = Recipe(
     thaw=((*EMBER_THAWED, "guide"),),
 )
 _VARIED = replace(_EMBER.augment, mosaic=0.6, paste=0.15, lights=0.3)
-_SECOND = replace(_EMBER, size=256, epochs=26, rate=0.0025, average=0.999, augment=_VARIED, trunk=None)
-_THIRD = replace(_SECOND, size=224, epochs=24, batch=64, augment=replace(_VARIED, dim=0.05, detail=1.5))
-_EMBER_STAGES = (_EMBER, _SECOND, _THIRD)
+_SECOND = replace(_EMBER, size=256, epochs=26, rate=0.0025, average=0.999, augment=_VARIED, trunk=None, start="{0}")
+_THIRD = replace(_SECOND, size=224, epochs=24, batch=64, start="{1}", augment=replace(_VARIED, dim=0.05, detail=1.5))
+_HEADS = (("flames", "sides", "scores", "drop", "scene"),)
+_MEAN = replace(_THIRD, epochs=2, rate=0.0002, start="{1}+{2}", thaw=_HEADS, guide=None, drop_path=None)
+_EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN)
 _SCRATCH = Recipe(
     "ember", _EMBER.data, size=224, epochs=8, passes=5, batch=128, rate=0.005, decay=0.1, augment=_THIRD.augment
 )

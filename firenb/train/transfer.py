@@ -37,13 +37,20 @@ def _ember_weights(source: str, labels: tuple[str, ...]) -> dict[str, Tensor]:
     weights, rows = load_file(shipped_models()[source].with_suffix(".safetensors")), list(map(LABELS.index, labels))
     return {name: value[rows] if name.startswith(Ember.per_label) else value for name, value in weights.items()}
 
-# %% ../../nbs/train/transfer.ipynb #b8562733
+# %% ../../nbs/train/transfer.ipynb #aebcd2da
+def _mean(runs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    stacked = {name: torch.stack([weights[name] for weights in runs]) for name in runs[0]}
+    return {name: each.mean(0) if each.is_floating_point() else each[-1] for name, each in stacked.items()}
+
+# %% ../../nbs/train/transfer.ipynb #3b2c7933
 def read_weights(source: str, runs: Path, model: str = "", labels: tuple[str, ...] = LABELS) -> dict[str, Tensor]:
     """The weights that `source` names, for a recipe's model and labels. torchvision's names become ours."""
     if source == "dinov2":
         return {f"trunk.{name}": value for name, value in transformer(pretrained=True).state_dict().items()}
     if source == "ember" or (source, model) == ("imagenet", "ember"):
         return _ember_weights(source, labels)
+    if len(names := source.split("+")) > 1 and all((runs / name).is_dir() for name in names):
+        return _mean([read_weights(name, runs) for name in names])
     if source == "imagenet":
         weights = dict(ShuffleNet_V2_X0_5_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True, weights_only=True))
     else:
