@@ -638,8 +638,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                    'firenb/models/teacher.py'),
                                        'firenb.models.teacher.Teacher.features': ( 'models/teacher.html#teacher.features',
                                                                                    'firenb/models/teacher.py'),
-                                       'firenb.models.teacher.Teacher.fold_for_export': ( 'models/teacher.html#teacher.fold_for_export',
-                                                                                          'firenb/models/teacher.py'),
                                        'firenb.models.teacher.transformer': ( 'models/teacher.html#transformer',
                                                                               'firenb/models/teacher.py')},
             'firenb.models.yolo': { 'firenb.models.yolo.Row': ('models/yolo.html#row', 'firenb/models/yolo.py'),

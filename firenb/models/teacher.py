@@ -26,7 +26,7 @@ def transformer(pretrained: bool = False) -> Any:
     model: Any = timm.create_model(DINO, pretrained, img_size=280, dynamic_img_size=True, drop_path_rate=0.1)
     return model
 
-# %% ../../nbs/models/teacher.ipynb #1074a322
+# %% ../../nbs/models/teacher.ipynb #a0327643
 class Teacher(Ember):
     """Ember on DINOv2."""
 
@@ -47,8 +47,3 @@ class Teacher(Ember):
         ]
         edges = self.by4(x)
         return [edges, maps[0] + self.by8(edges), *maps[1:]], tokens
-
-    def fold_for_export(self) -> None:
-        self.get_parameter("by4.0.0.weight").data /= 255
-        self.get_buffer("normalise.running_mean").mul_(255)
-        self.get_buffer("normalise.running_var").mul_(255**2)
