@@ -751,6 +751,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                  'firenb/report/explorer.py')},
             'firenb.report.frontier': { 'firenb.report.frontier.Entry': ('report/frontier.html#entry', 'firenb/report/frontier.py'),
                                         'firenb.report.frontier._entry': ('report/frontier.html#_entry', 'firenb/report/frontier.py'),
+                                        'firenb.report.frontier._model': ('report/frontier.html#_model', 'firenb/report/frontier.py'),
                                         'firenb.report.frontier._race': ('report/frontier.html#_race', 'firenb/report/frontier.py'),
                                         'firenb.report.frontier.entries': ('report/frontier.html#entries', 'firenb/report/frontier.py'),
                                         'firenb.report.frontier.frontier': ('report/frontier.html#frontier', 'firenb/report/frontier.py'),

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PANELS', 'MARKS', 'NAMED', 'Entry', 'entries', 'frontier', 'plot_frontier']
 
-# %% ../../nbs/report/frontier.ipynb #9a6f023d
+# %% ../../nbs/report/frontier.ipynb #6c8f38f7
+import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -31,9 +32,9 @@ from .onfire_runs import KEPT, frame_runs, nasnet_runs, pruning_runs, region_run
 from .results import score_columns
 from .study import Study
 from .style import COLOURS, Plot, error_bars, style
-from ..train.runs import Run
+from ..train.runs import Run, export
 
-# %% ../../nbs/report/frontier.ipynb #ed1a46b7
+# %% ../../nbs/report/frontier.ipynb #be1be2b0
 PANELS = {  # a column, its test set and score, and its axis label
     "mAP": ("boxes", "boxes/mAP", "boxes: mAP@0.5"),
     "verdict": ("boxes", "fire/balanced", "fire verdict: balanced accuracy"),
@@ -50,12 +51,22 @@ class Entry(NamedTuple):
     make: Callable[[], Judge]
 
 
+def _model(run: Run) -> Judge:
+    with contextlib.suppress(FileNotFoundError):
+        return run.model()
+    with tempfile.TemporaryDirectory() as folder:
+        export(build(run.recipe.model, len(run.recipe.labels)), run.recipe, [], Path(folder))
+        return load(folder)
+
+
 def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:
     regions, model = run.recipe.regions, KEPT.get(run.recipe.model, run.recipe.model)
     name = name or model + ("" if not regions else ", regions" if regions.window else ", whole-frame regions")
     boxes = "boxes:random" if run.recipe.data == "boxes:random" else "boxes"  # as in the Ghost paper's own profile
     tested = study.test(run, ["masks"] if regions else [boxes, "masks"] if family == "Ember" else [boxes])
-    return Entry(family, name, {key.removesuffix(":random"): each for key, each in tested.items()}, run.model)
+    return Entry(
+        family, name, {key.removesuffix(":random"): each for key, each in tested.items()}, partial(_model, run)
+    )
 
 # %% ../../nbs/report/frontier.ipynb #54d446aa
 def entries(study: Study) -> Iterator[Entry]:
