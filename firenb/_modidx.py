@@ -486,6 +486,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                      'firenb/measure/yolo_worker.py'),
                                             'firenb.measure.yolo_worker._untrained': ( 'measure/yolo_worker.html#_untrained',
                                                                                        'firenb/measure/yolo_worker.py'),
+                                            'firenb.measure.yolo_worker._use_bfloat16': ( 'measure/yolo_worker.html#_use_bfloat16',
+                                                                                          'firenb/measure/yolo_worker.py'),
                                             'firenb.measure.yolo_worker.main': ( 'measure/yolo_worker.html#main',
                                                                                  'firenb/measure/yolo_worker.py')},
             'firenb.media.ahead': { 'firenb.media.ahead._frames': ('media/ahead.html#_frames', 'firenb/media/ahead.py'),

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['AsModelFile', 'main']
 
-# %% ../../nbs/measure/yolo_worker.ipynb #7b942527
+# %% ../../nbs/measure/yolo_worker.ipynb #fba5e8be
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 # %% ../../nbs/measure/yolo_worker.ipynb #26f68c87
 class AsModelFile(nn.Module):
@@ -36,28 +37,37 @@ def _untrained(name: str) -> Any:
             nn.init.normal_(layer.bias, 0, 0.1)  # or values fade to nothing, which is not how a trained one runs
     return network
 
-# %% ../../nbs/measure/yolo_worker.ipynb #8d76f2ab
-def _trained(name: str, size: int, epochs: int) -> Any:
+# %% ../../nbs/measure/yolo_worker.ipynb #3038bb8c
+def _use_bfloat16(trainer: Any) -> None:
+    predict = trainer.model.to(memory_format=torch.channels_last).predict
+    mixed = torch.autocast(trainer.device.type, torch.bfloat16)(predict)
+    trainer.model.predict = lambda *arguments: tree_map_only(Tensor, Tensor.float, mixed(*arguments))
+
+
+def _trained(name: str, size: int, epochs: int, bfloat16: bool) -> Any:
     from ultralytics import YOLO
     from ultralytics.utils import USER_CONFIG_DIR
 
     (USER_CONFIG_DIR / "Arial.ttf").touch()
-    if not (last := Path("train/weights/last.pt")).exists():
+    model = YOLO(last if (last := Path("train/weights/last.pt")).exists() else f"{name}.yaml")
+    if bfloat16:
+        model.add_callback("on_train_start", _use_bfloat16)
+    if not last.exists():
         where = {"data": "data.yaml", "project": Path.cwd(), "exist_ok": True, "plots": False}
-        YOLO(f"{name}.yaml").train(imgsz=size, epochs=epochs, batch=64, amp=False, **where)
-    elif (model := YOLO(last)).ckpt["epoch"] >= 0:  # a finished one says -1
+        model.train(imgsz=size, epochs=epochs, batch=64, amp=False, **where)
+    elif model.ckpt["epoch"] >= 0:  # a finished one says -1
         model.train(resume=True)
     return YOLO(last.with_name("best.pt")).model
 
-# %% ../../nbs/measure/yolo_worker.ipynb #b27acbec
-def main(name: str, size: int, epochs: int) -> None:
+# %% ../../nbs/measure/yolo_worker.ipynb #e90b70b8
+def main(name: str, size: int, epochs: int, bfloat16: int) -> None:
     """Save a network with two classes, trained on `data.yaml` unless `epochs` is 0.
 
     `model.onnx` has our form. `own.onnx` is Ultralytics' own export, for its own `predict`.
     """
     from ultralytics.engine.exporter import Exporter
 
-    network = _trained(name, size, epochs) if epochs else _untrained(name)
+    network = _trained(name, size, epochs, bool(bfloat16)) if epochs else _untrained(name)
     network.pt_path, network.task = "own.pt", "detect"
     Exporter(overrides={"format": "onnx", "imgsz": size, "simplify": False, "batch": 1})(model=network)
     module = AsModelFile(network.eval().fuse(verbose=False)).eval()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PEER', 'peer_file', 'peer_record', 'ablation_table']
 
-# %% ../../nbs/report/ember_peer.ipynb #b5b7616f
+# %% ../../nbs/report/ember_peer.ipynb #e58111d8
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,9 @@ from .onfire_rows import FRAME_SETS
 from .results import score_columns
 from .study import Study
 from ..train.runs import Run, save_tuned
+from ..train.speedups import best_precision
 
-# %% ../../nbs/report/ember_peer.ipynb #62c00fe7
+# %% ../../nbs/report/ember_peer.ipynb #990a6617
 PEER = "yolo11n"
 
 
@@ -36,7 +37,7 @@ def peer_file(study: Study) -> Path:
         if not (python := peers_python()):
             raise FileNotFoundError(f"training {PEER} needs `make peers`")
         write_yolo_data(splits, recipe.size, folder)
-        graph = run_yolo(python, PEER, recipe.size, folder, epochs)
+        graph = run_yolo(python, PEER, recipe.size, folder, epochs, best_precision() != "32-true")
         save_tuned(
             graph, ModelSpec(PEER, LABELS, recipe.size, recipe.size, (0.5, 0.5)), splits.val, folder / "new.onnx"
         )
@@ -59,7 +60,7 @@ def peer_record(study: Study) -> dict[str, Any]:
 
     return study.measure(PEER, {"data": recipe.data, "size": recipe.size, "epochs": study.profile.peer_epochs}, measure)
 
-# %% ../../nbs/report/ember_peer.ipynb #be15a59c
+# %% ../../nbs/report/ember_peer.ipynb #42463b84
 def _scores(tested: Mapping[str, dict[str, Any]]) -> dict[str, float]:
     columns = score_columns(tested["boxes"], {"mAP": "boxes/mAP"})
     for column, (name, score) in {
@@ -73,17 +74,18 @@ def _scores(tested: Mapping[str, dict[str, Any]]) -> dict[str, float]:
 
 
 def ablation_table(study: Study, runs: Mapping[str, Run]) -> pd.DataFrame:
-    """A row for the peer, if the profile has one, and for each run. Scores are on `test`, except `val mAP`."""
+    """A row for the peer, if there is one, and for each run. A stage that leads to another has no `test` scores."""
     rows = []
     if epochs := study.profile.peer_epochs:
         record = peer_record(study)
         row = {"model": "YOLO11n from scratch", "size": record["inputs"]["size"], "passes": epochs}
         rows.append(row | {"val mAP": round(record["val"], 3)} | _scores(record["sets"]))
     passes = {"": 0}  # with those that led to each run's start
+    starts = {name: (run.recipe.start or "").split("+") for name, run in runs.items()}
+    earlier = {each for names in starts.values() for each in names}
     for name, run in runs.items():
-        passes[run.folder.name] = (
-            max(map(passes.__getitem__, (run.recipe.start or "").split("+"))) + run.recipe.all_passes
-        )
+        passes[run.folder.name] = max(passes[each] for each in starts[name]) + run.recipe.all_passes
         row = {"model": name, "size": run.recipe.size, "passes": passes[run.folder.name]}
-        rows.append(row | {"val mAP": round(run.history["val/boxes/mAP"].max(), 3)} | _scores(study.test(run)))
+        row["val mAP"] = round(run.history["val/boxes/mAP"].max(), 3)
+        rows.append(row if run.folder.name in earlier else row | _scores(study.test(run)))
     return pd.DataFrame(rows)
