@@ -61,7 +61,7 @@ def write_video(path, frames, times=None, codec="libx264", rotation=0, **options
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         if codec == "mjpeg":
-            stream.pix_fmt = "yuvj420p"
+            stream.codec_context.pix_fmt = "yuvj420p"
         if rotation:
             stream.set_display_rotation(rotation)
         for index, pixels in enumerate(frames):

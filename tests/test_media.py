@@ -208,3 +208,16 @@ def test_links_and_globs(tmp_path, pixels):
     (tmp_path / "camera").symlink_to("unmounted")
     (tmp_path / "loop").symlink_to("loop")
     assert [file.name for file in find_media(str(tmp_path))] == ["camera", "loop", "a.jpg"]
+
+
+def test_a_title_that_is_not_utf8_does_not_hide_a_video(tmp_path, pixels):
+    path = write_video(tmp_path / "a.avi", [pixels] * 3)
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "café".encode("latin-1")))
+    assert "café".encode("latin-1") in path.read_bytes() and len(list(read_frames(path))) == 3
+
+
+def test_a_video_in_an_unknown_codec_is_an_error(tmp_path, pixels):
+    path = write_video(tmp_path / "a.avi", [pixels] * 3, codec="ffv1")
+    path.write_bytes(path.read_bytes().replace(b"FFV1", b"ZZZ9"))
+    with pytest.raises(MediaError, match="no decoder"):
+        list(read_frames(path))

@@ -22,7 +22,7 @@ from .result import RECORD_KEYS, Result
 from ..media.files import MediaError
 from ..media.images import read_image, resize
 
-# %% ../../nbs/infer/output.ipynb #7aa38b2b
+# %% ../../nbs/infer/output.ipynb #9c4907f8
 class VideoWriter:
     """An H.264 file of the size of its first frame."""
 
@@ -32,8 +32,8 @@ class VideoWriter:
         self.container = av.open(f"file:{path}", "w", "mp4", container_options={"movflags": "faststart"})
         self.size, self.last = (width + width % 2, height + height % 2), -1
         self.stream = self.container.add_stream("libx264", options={"preset": "veryfast", "bf": "0"})
-        (self.stream.width, self.stream.height), self.stream.pix_fmt = self.size, "yuv420p"
-        self.stream.codec_context.time_base = Fraction(1, 1000)
+        encoder = self.stream.codec_context
+        (encoder.width, encoder.height), encoder.pix_fmt, encoder.time_base = self.size, "yuv420p", Fraction(1, 1000)
 
     def write(self, pixels: np.ndarray, time: float) -> None:
         import av

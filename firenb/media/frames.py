@@ -90,14 +90,16 @@ def _picture(frame: Any, at_least: int | None, scaler: Any) -> Picture:
     spots = scaler.reformat(frame, 2 * at_least, 2 * at_least, "rgb24", interpolation="POINT").to_ndarray()
     return Picture(np.rot90(spots, turns), *size, partial(upright_pixels, frame))
 
-# %% ../../nbs/media/frames.ipynb #f7ab369f
+# %% ../../nbs/media/frames.ipynb #c0c7ccf9
 def _decode_video(container: Any, wanted: Callable[[float], bool], at_least: int | None) -> Iterator[Frame]:
     from av.video.reformatter import VideoReformatter
 
     if not container.streams.video:
         raise ValueError("the file holds no video")
     video, time, last, number = container.streams.best("video"), Fraction(), None, -1
-    check_size(video.width or 1, video.height or 1)
+    if not (decoder := video.codec_context):
+        raise ValueError("FFmpeg has no decoder for this video")
+    check_size(decoder.width or 1, decoder.height or 1)
     scaler = VideoReformatter()
     for number, frame in enumerate(_whole(container, video)):
         if frame.is_corrupt:
@@ -112,7 +114,7 @@ def _decode_video(container: Any, wanted: Callable[[float], bool], at_least: int
     if number < 0:
         raise ValueError("no frame could be decoded")
 
-# %% ../../nbs/media/frames.ipynb #389a2d36
+# %% ../../nbs/media/frames.ipynb #6eb0e5e4
 @contextmanager
 def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
     import av  # slow to import, and pictures do without it
@@ -120,7 +122,7 @@ def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
     with open_file(path) as file:
         try:
             kind = "mjpeg" if Path(path).suffix.lower() in MJPEG_SUFFIXES else None
-            container = av.open(file, "r", kind, {"format_whitelist": CONTAINERS}, metadata_errors="ignore")
+            container = av.open(file, "r", kind, {"format_whitelist": CONTAINERS})
         except (av.FFmpegError, OSError) as error:
             cause = "not a picture or video in a supported format, or its header is damaged"
             raise UnknownFormatError(path, cause) from error

@@ -53,7 +53,7 @@ def _paced(frames: Iterable[Any]) -> Iterator[Any]:
         last, shown = frame.time, max(shown + step, time.monotonic() - 0.1)
         yield frame
 
-# %% ../../nbs/media/live.ipynb #232b4000
+# %% ../../nbs/media/live.ipynb #2c78fbd9
 def _stream(url: str, timeout: float, verify: bool) -> Iterator[Undecoded]:
     import av
     import certifi
@@ -68,11 +68,11 @@ def _stream(url: str, timeout: float, verify: bool) -> Iterator[Undecoded]:
     }
     scheme, _, rest = url.partition("://")
     address = f"{scheme.lower()}://{rest}"
-    with av.open(address, container_options=options, timeout=timeout, metadata_errors="ignore") as container:
+    with av.open(address, container_options=options, timeout=timeout) as container:
         if not container.streams.video:
             raise ConnectionError(0, "the stream holds no video")
         video = container.streams.video[0]
-        video.thread_count = 1  # more would hold frames back
+        video.codec_context.thread_count = 1  # more would hold frames back
         packets, recorded = container.demux(video), bool(container.duration) or container.format.name == "hls"
         frames = (frame for packet in (packets if recorded else keep_up(packets)) for frame in _decode(packet))
         for frame in _paced(frames) if recorded else frames:
