@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Undecoded', 'SCHEMES', 'is_live', 'keep_up', 'Live']
 
-# %% ../../nbs/media/live.ipynb #c511c05b
+# %% ../../nbs/media/live.ipynb #39c78886
 import contextlib
 import errno
 import math
 import re
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -53,7 +54,7 @@ def _paced(frames: Iterable[Any]) -> Iterator[Any]:
         last, shown = frame.time, max(shown + step, time.monotonic() - 0.1)
         yield frame
 
-# %% ../../nbs/media/live.ipynb #2c78fbd9
+# %% ../../nbs/media/live.ipynb #38fca74d
 def _stream(url: str, timeout: float, verify: bool) -> Iterator[Undecoded]:
     import av
     import certifi
@@ -66,6 +67,8 @@ def _stream(url: str, timeout: float, verify: bool) -> Iterator[Undecoded]:
         "tls_verify": str(int(verify)),
         "ca_file": certifi.where(),
     }
+    # Any stream gets them all, since a redirect or a playlist may lead to another protocol.
+    warnings.filterwarnings("ignore", category=av.error.UnusedOptionWarning, module=__name__)
     scheme, _, rest = url.partition("://")
     address = f"{scheme.lower()}://{rest}"
     with av.open(address, container_options=options, timeout=timeout) as container:
