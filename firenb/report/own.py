@@ -20,11 +20,11 @@ from .profiles import EMBER_THAWED, STANDARD
 from ..train.recipe import Recipe
 from ..train.runs import Run
 
-# %% ../../nbs/report/own.ipynb #b7b9c116
+# %% ../../nbs/report/own.ipynb #32908e1c
 FINE_TUNING = Recipe(
     "ember",
     "",
-    size=256,
+    size=224,
     epochs=20,
     batch=16,
     rate=0.001,
