@@ -23,7 +23,7 @@ from .lights import add_lights
 from .pasting import cut_flames, paste_flame
 from .samples import Box, Sample
 
-# %% ../../nbs/data/augment.ipynb #654086ea
+# %% ../../nbs/data/augment.ipynb #3bd1671a
 @dataclass(frozen=True)
 class Augment:
     """How much to vary the training pictures. Each factor is drawn between its inverse and itself."""
@@ -40,7 +40,6 @@ class Augment:
     paste: float | None = None  # chance of a pasted flame, and of a decoy, in a picture with no fire; needs masks
     lights: float | None = None  # chance that an empty picture becomes a lit night; others get lights less often
     dim: float | None = None  # chance of a fifth to a half of the light
-    blend: float | None = None  # chance of a double exposure with another picture, which only a teacher can label
     detail: float | None = None  # keep the sources this much larger than the batch, so that zooming in is no blur
 
 
@@ -97,14 +96,6 @@ def _degrade(rng: np.random.Generator, images: np.ndarray, chance: float) -> Non
         packed = cv2.imencode(".jpg", images[index], [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(20, 80))])[1]
         images[index] = cv2.imdecode(packed, cv2.IMREAD_COLOR)
 
-# %% ../../nbs/data/augment.ipynb #dde64141
-def _blend(rng: np.random.Generator, images: np.ndarray, chance: float) -> np.ndarray:
-    """Lay another picture faintly over some, and say which."""
-    for index in (chosen := np.flatnonzero(rng.random(len(images)) < chance)):
-        share = rng.uniform(0, 0.5)
-        images[index] = cv2.addWeighted(images[index], 1 - share, images[index - 1], share, 0)
-    return chosen
-
 # %% ../../nbs/data/augment.ipynb #29c9e0d6
 def _colours(rng: np.random.Generator, count: int, most: float, grey: float | None) -> np.ndarray:
     saturation, brightness, contrast = _factors(rng, most, (3, count, 1, 1))
@@ -140,7 +131,7 @@ def _objects(sample: Sample, labels: Sequence[str]) -> np.ndarray:
     rows = [(labels.index(box.label), *box[1:], sample.boxes is not None) for box in boxes if box.label in labels]
     return np.array(rows, np.float32).reshape(-1, 6)
 
-# %% ../../nbs/data/augment.ipynb #50f188bb
+# %% ../../nbs/data/augment.ipynb #7ea3eff5
 class Batches(Dataset[Batch]):
     """All the batches of a training run, numbered through the epochs."""
 
@@ -201,9 +192,6 @@ class Batches(Dataset[Batch]):
                 add_lights(rng, images[picture], night=calm[picture])
         if self.cut_outs:
             boxes = np.vstack([boxes, *self._add_flames(rng, images, verdicts, flames)], dtype=np.float32)
-        if self.augment.blend:
-            blended = _blend(rng, images, self.augment.blend)
-            flames[blended if self.masks else []] = UNKNOWN
         _degrade(rng, images, self.augment.degrade)
         colours = _colours(rng, len(first), self.augment.colour, self.augment.grey)
         if self.augment.dim:

@@ -83,7 +83,7 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #8226bccc
+# %% ../../nbs/models/ember.ipynb #e4a242ca
 class Ember(Network):
     """firenb's own network."""
 
@@ -107,15 +107,10 @@ class Ember(Network):
         self.gives = ["boxes", "flames"]
         self.register_load_state_dict_post_hook(Ember._read_taught)
 
-    def features(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The maps at strides 4 to 32 and the last, wide one; and the map that a guide looks at."""
-        maps = [x := stage(x) for stage in self.trunk]
-        return maps, maps[2]
-
     def forward(self, x: Tensor) -> Raw:
         self.check_sides(x)
         centres, strides = cell_grid(x.shape[2], x.shape[3], x.device)
-        (edges, *maps, wide), middle = self.features(x)
+        edges, *maps, wide = [x := stage(x) for stage in self.trunk]
         levels = self.pyramid(maps, mean := self.pool(wide))
         towers = [tower(level) for tower, level in zip(self.towers, levels, strict=True)]
         sides, scores = (
@@ -125,7 +120,7 @@ class Ember(Network):
         reach, shares = 8 * torch.cat([-strides, -strides, strides, strides], 1), sides.sigmoid()  # at most eight cells
         boxes = centres.repeat(1, 2) + shares * shares * reach
         scene = self.scene(self.drop(mean)).flatten(1).float()
-        return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (middle, wide))
+        return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (maps[1], wide))
 
     def evidence(self, raw: Raw) -> Tensor:
         """B×L×3: what `mix` weighs."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NETWORKS', 'build']
 
-# %% ../../nbs/models/registry.ipynb #53fd46d5
+# %% ../../nbs/models/registry.ipynb #66fd770b
 from collections.abc import Callable
 from functools import partial
 
@@ -14,10 +14,9 @@ from .ember import Ember
 from .nasnet import NASNETS, NasNet
 from .network import Network
 from .shufflenet import PRUNED_FILTERS, ShuffleNet
-from .teacher import Teacher
 from .yolo import VARIANTS, Yolo
 
-# %% ../../nbs/models/registry.ipynb #1709f0cc
+# %% ../../nbs/models/registry.ipynb #c2ac4533
 NETWORKS: dict[str, Callable[..., Network]] = {
     **{name: partial(Yolo, step) for step, name in enumerate(VARIANTS)},
     "shufflenet-v00": partial(ShuffleNet, 1024),  # before any pruning
@@ -25,7 +24,6 @@ NETWORKS: dict[str, Callable[..., Network]] = {
     **{name: partial(NasNet, variant) for name, variant in NASNETS.items()},
     **EARLIER,
     "ember": Ember,
-    "ember-teacher": Teacher,
 }
 
 # %% ../../nbs/models/registry.ipynb #54047b3e

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predict', 'CHECKPOINT', 'validate', 'Progress', 'Learner', 'RunBar', 'quiet', 'fit']
 
-# %% ../../nbs/train/fitting.ipynb #bbec8c29
+# %% ../../nbs/train/fitting.ipynb #8b451a35
 import contextlib
 import copy
 import logging
@@ -46,7 +46,6 @@ from .losses import LOSSES
 from .optimisers import make_optimiser, rate_factor
 from .recipe import Recipe
 from .speedups import best_precision, keep_freed_memory, speed_up
-from .teaching import Lesson
 from .transfer import load_weights, read_weights, train_only
 
 # %% ../../nbs/train/fitting.ipynb #e9c2909b
@@ -219,7 +218,7 @@ def quiet(*loggers: str) -> Iterator[None]:
             logger.setLevel(logging.ERROR)
         yield
 
-# %% ../../nbs/train/fitting.ipynb #d9a69376
+# %% ../../nbs/train/fitting.ipynb #6a667f64
 CHECKPOINT = "checkpoint.ckpt"
 
 
@@ -256,10 +255,6 @@ def _first_network(recipe: Recipe, splits: Splits, runs: Path) -> Network:
             layer.p = recipe.drop_path or 0
     if recipe.guide:
         network.add_module("guide", Guide(cache_features(splits.train, recipe.guide)))
-    if recipe.teacher:
-        teacher = build("ember-teacher", len(recipe.labels))
-        teacher.load_state_dict(read_weights(recipe.teacher, runs))
-        network.add_module("lesson", Lesson(teacher))
     return Imitation(network, load_teacher(recipe.imitate)) if recipe.imitate else network
 
 # %% ../../nbs/train/fitting.ipynb #512df07c

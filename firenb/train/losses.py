@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['BOX_WEIGHT', 'CLASS_WEIGHT', 'LOSSES', 'verdict_loss', 'detection_loss', 'ember_loss', 'feature_loss']
 
-# %% ../../nbs/train/losses.ipynb #f94d5624
+# %% ../../nbs/train/losses.ipynb #a429090e
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,7 +19,6 @@ from ..models.ember import Ember, Raw
 from ..models.network import Network
 from ..models.yolo import Yolo
 from .ember_loss import box_losses, flame_loss
-from .guidance import Guide
 from .iou import iou_loss, iou_terms
 from .recipe import Recipe
 
@@ -58,14 +56,12 @@ def detection_loss(network: Yolo, levels: list[Tensor], batch: Batch, recipe: Re
     totals = torch.stack(parts).sum(0) / max(count, len(batch.images))
     return dict(zip(("box", "object", "class"), totals, strict=True))
 
-# %% ../../nbs/train/losses.ipynb #34694fa7
+# %% ../../nbs/train/losses.ipynb #3559f785
 def ember_loss(network: Ember, raw: Raw, batch: Batch, recipe: Recipe) -> dict[str, Tensor]:
     """The losses of the verdict, the boxes and the flames."""
-    if recipe.teacher:
-        return network.get_submodule("lesson")(raw, batch, network.gives)
     parts = verdict_loss(network, raw.scene, batch, recipe)
     if recipe.guide:
-        parts["guide"] = cast(Guide, network.guide).loss(*raw.trunk, batch)
+        parts["guide"] = network.get_submodule("guide")(*raw.trunk, batch)
     if "boxes" in network.gives:
         parts |= box_losses(raw, batch, recipe.iou_power)
     return parts | ({"flames": flame_loss(raw.flames, batch.flames)} if "flames" in network.gives else {})

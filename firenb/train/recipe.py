@@ -15,7 +15,7 @@ from ..data.augment import Augment
 from ..data.regions import Regions
 from ..data.samples import LABELS
 
-# %% ../../nbs/train/recipe.ipynb #ca7cc840
+# %% ../../nbs/train/recipe.ipynb #4ff66794
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -43,7 +43,6 @@ class Recipe:
     prune: Literal["random"] | None = None  # which filters to drop from wider weights; by default the weakest
     imitate: str | None = None  # a timm model to distil into the trunk, in place of learning the labels
     guide: str | None = None  # a timm vision transformer, whose features Ember's trunk learns beside the labels
-    teacher: str | None = None  # a run of ember-teacher, whose answers Ember learns in place of the labels
     drop_path: float | None = None  # the chance that a residual block is skipped for a picture
     trunk_rate: float | None = None  # the share of the rate that a network's `trunk` module gets
     thaw: tuple[tuple[str, ...], ...] | None = None  # the only modules that learn, in each equal part of the epochs
@@ -53,11 +52,8 @@ class Recipe:
             raise ValueError("size, epochs, passes, batch and the number of labels must each be at least 1")
         if self.trunk and self.start:
             raise ValueError("a recipe takes its first weights from `trunk` or from `start`, not both")
-        own = (self.guide, self.teacher, self.drop_path, self.trunk_rate)
-        if not self.model.startswith("ember") and own != (None,) * len(own):
-            raise ValueError("guide, teacher, drop_path and trunk_rate are settings of ember alone")
-        if self.augment.blend and not self.teacher:
-            raise ValueError("blended pictures have no labels, so they need a teacher")
+        if self.model != "ember" and (self.guide, self.drop_path, self.trunk_rate) != (None, None, None):
+            raise ValueError("guide, drop_path and trunk_rate are settings of ember alone")
         if self.regions and self.labels != ("fire",):
             raise ValueError("masks show only flames, so a superpixel recipe needs labels=('fire',)")
 

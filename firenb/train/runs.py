@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'save_tuned', 'export', 'train']
 
-# %% ../../nbs/train/runs.ipynb #d315407e
+# %% ../../nbs/train/runs.ipynb #04d299a4
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,6 @@ from ..media.files import replacing
 from ..models.ember import Ember
 from ..models.network import Network
 from ..models.registry import build
-from ..models.teacher import Teacher
 from .calibration import calibrate
 from .export import save_model, to_onnx
 from .fitting import CHECKPOINT, fit
@@ -98,7 +97,7 @@ def export(network: Network, recipe: Recipe, val: Sequence[Sample], folder: Path
     graph = to_onnx(network, spec.window or recipe.size, spec.window or recipe.size)
     return save_tuned(graph, spec, val, folder / RUN_MODEL)
 
-# %% ../../nbs/train/runs.ipynb #2c0dfa48
+# %% ../../nbs/train/runs.ipynb #f3bc92cd
 def train(recipe: Recipe, splits: Splits, runs: Path | str, **trainer_options: Any) -> Run:
     """The run of this recipe on this data in the folder `runs`: found, continued or begun."""
     seen = fingerprint(*splits)
@@ -116,14 +115,13 @@ def train(recipe: Recipe, splits: Splits, runs: Path | str, **trainer_options: A
         progress = fit(recipe, splits, work, Path(runs), **trainer_options)
         network, prefix = build(recipe.model, len(recipe.labels)), "student." if recipe.imitate else ""
         network.load_state_dict({name: progress.weights[prefix + name] for name in network.state_dict()})
-        aid = recipe.imitate or isinstance(network, Teacher)  # serves other runs, and needs no model file
-        if isinstance(network, Ember) and splits.val and not aid:
+        if isinstance(network, Ember) and splits.val:
             calibrate(network, splits.val, recipe.labels, recipe.size)
         with replacing(folder / RUN_WEIGHTS) as file:
             save_file(network.state_dict(), file)
         with replacing(folder / "history.csv") as file:
             pd.DataFrame(progress.history).to_csv(file, index=False, float_format="%.5g")
-        spec = None if aid else export(network, recipe, splits.val, folder)
+        spec = None if recipe.imitate else export(network, recipe, splits.val, folder)
         record = {
             "recipe": recipe.to_dict(),
             "data": {"fingerprint": seen, "train": progress.pictures, "val": len(splits.val)},

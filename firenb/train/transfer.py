@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN_WEIGHTS', 'read_weights', 'load_weights', 'train_only']
 
-# %% ../../nbs/train/transfer.ipynb #c711e8c4
+# %% ../../nbs/train/transfer.ipynb #2dc2f02b
 from pathlib import Path
 
 import torch
@@ -20,7 +20,6 @@ from ..infer.predictor import RUN_MODEL, shipped_models
 from ..models.ember import Ember
 from ..models.network import Network
 from ..models.shufflenet import ShuffleNet
-from ..models.teacher import transformer
 from .pruning import keep_filters, strongest
 
 # %% ../../nbs/train/transfer.ipynb #80397798
@@ -42,11 +41,9 @@ def _mean(runs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     stacked = {name: torch.stack([weights[name] for weights in runs]) for name in runs[0]}
     return {name: each.mean(0) if each.is_floating_point() else each[-1] for name, each in stacked.items()}
 
-# %% ../../nbs/train/transfer.ipynb #3b2c7933
+# %% ../../nbs/train/transfer.ipynb #2d9422da
 def read_weights(source: str, runs: Path, model: str = "", labels: tuple[str, ...] = LABELS) -> dict[str, Tensor]:
     """The weights that `source` names, for a recipe's model and labels. torchvision's names become ours."""
-    if source == "dinov2":
-        return {f"trunk.{name}": value for name, value in transformer(pretrained=True).state_dict().items()}
     if source == "ember" or (source, model) == ("imagenet", "ember"):
         return _ember_weights(source, labels)
     if len(names := source.split("+")) > 1 and all((runs / name).is_dir() for name in names):
