@@ -65,7 +65,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/report/profiles.ipynb #e37ae446
+# %% ../../nbs/report/profiles.ipynb #3f250ee5
 EMBER_THAWED = (
     *("trunk.by8", "trunk.by16", "trunk.by32", "trunk.wide"),
     *("pyramid", "flames", "towers", "sides", "scores", "drop", "scene"),
@@ -90,7 +90,7 @@ _HEADS = (("flames", "sides", "scores", "drop", "scene"),)
 _MEAN = replace(_THIRD, epochs=2, rate=0.0002, start="{1}+{2}", thaw=_HEADS, guide=None, drop_path=None)
 _EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN)
 _SCRATCH = Recipe(
-    "ember", _EMBER.data, size=224, epochs=8, passes=5, batch=128, rate=0.005, decay=0.1, augment=_THIRD.augment
+    "ember", _EMBER.data, size=224, epochs=10, passes=2, batch=64, rate=0.005, decay=0.1, augment=_THIRD.augment
 )
 
 # %% ../../nbs/report/profiles.ipynb #3ccfc4ed
