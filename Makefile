@@ -42,8 +42,11 @@ test: lint
 	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev_test --n_workers 2
 	$(BIN)/pytest
 
+# The long suites share two cores. The others wait on cameras, browsers and clusters, so they get the machine to themselves.
+LONG := $(addprefix tests/test_,study.py install.py docs.py peers.py)
 test-slow: $(READY) peers .tools/.installed
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile $(LONG)
+	$(BIN)/pytest -m slow $(addprefix --ignore=,$(LONG))
 
 $(READY): settings.ini setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -119,10 +119,10 @@ def frontier(study: Study) -> pd.DataFrame:
         rows.append(row)
     return pd.DataFrame(rows).assign(processor=record["environment"]["processor"])
 
-# %% ../../nbs/report/frontier.ipynb #c1ce107b
+# %% ../../nbs/report/frontier.ipynb #00b2484a
 MARKS = {"Ember": ("*", 14, 1), "Ghost paper": ("s", 5, 2), "OnFire paper": ("o", 4, 3), "peers": ("X", 7, 0)}
 NAMED = {  # and where each name goes, in points
-    "ember": (-8, 7, "right"),
+    "ember": (9, 4, "left"),
     "yolo11n": (7, -9, "left"),
     "yolov5s": (6, 4, "left"),
     "shufflenet-onfire, shipped": (0, 16, "left"),
