@@ -119,15 +119,15 @@ def frontier(study: Study) -> pd.DataFrame:
         rows.append(row)
     return pd.DataFrame(rows).assign(processor=record["environment"]["processor"])
 
-# %% ../../nbs/report/frontier.ipynb #00b2484a
+# %% ../../nbs/report/frontier.ipynb #c8275954
 MARKS = {"Ember": ("*", 14, 1), "Ghost paper": ("s", 5, 2), "OnFire paper": ("o", 4, 3), "peers": ("X", 7, 0)}
 NAMED = {  # and where each name goes, in points
     "ember": (9, 4, "left"),
-    "yolo11n": (7, -9, "left"),
+    "yolo11n": (9, 3, "left"),
     "yolov5s": (6, 4, "left"),
-    "shufflenet-onfire, shipped": (0, 16, "left"),
+    "shufflenet-onfire, shipped": (-12, 18, "left"),
     "superpixels, shipped": (-6, 7, "right"),
-    "authors' frames": (6, -3, "left"),
+    "authors' frames": (6, -11, "left"),
     "authors' regions": (-7, -3, "right"),
 }
 
