@@ -74,7 +74,7 @@ def test_from_a_git_url_with_its_extra_the_study_runs_outside_a_checkout(install
     Image.fromarray(pixels).save(installed.home / "a.jpg")
     for program, *arguments in (
         ("pip", "uninstall", "--yes", "firenb"),
-        ("pip", "install", "--quiet", "--no-compile", f"firenb[study] @ git+{source.as_uri()}"),
+        ("pip", "install", "--quiet", "--no-compile", f"firenb[study] @ git+file://localhost{source}"),
         ("firenb", "detect", "a.jpg"),
         ("firenb", "study", "ember"),
     ):
