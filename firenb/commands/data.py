@@ -15,20 +15,24 @@ from typer import Argument, Option
 
 from .console import Data, JsonFlag, Names, exit_on, read_data, say
 
-# %% ../../nbs/commands/data.ipynb #c04395e6
+# %% ../../nbs/commands/data.ipynb #fd057cfe
 def fetch(
     names: Annotated[
         list[str] | None,
         Argument(
             metavar="[NAME]...",
-            help="boxes, masks, photos, skies, lookout (by default these five), durham (10.5 GB), onfire-weights.",
+            help="boxes, masks, photos, skies, lookout, fires, plumes, calm, clips (by default these nine), "
+            "durham (10.5 GB), onfire-weights.",
         ),
     ] = None,
-    mirror: Annotated[str | None, Option(help="A server with the same paths as GitHub's or Durham's.")] = None,
+    mirror: Annotated[
+        str | None, Option(help="A folder of git repositories, or a server with GitHub's or Durham's paths.")
+    ] = None,
 ) -> None:
     """Download the corpus to FIRENB_DATA, or to data/. Run it again to go on after an interruption."""
+    from firenb.corpus.archives import ARCHIVES, DURHAM, fetch_archive
+    from firenb.corpus.fetch import GITHUB, fetch_corpus
     from firenb.data.corpus import READERS
-    from firenb.data.fetch import ARCHIVES, DURHAM, GITHUB, fetch_archive, fetch_corpus
     from firenb.data.places import data_folder
 
     names, folder, failed = names or list(READERS), data_folder(), False

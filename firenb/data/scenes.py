@@ -100,32 +100,44 @@ def _voc_text(scene: Scene) -> str:
     )
     return f"<annotation><size><width>{size}</width><height>{size}</height></size>{objects}</annotation>"
 
-# %% ../../nbs/data/scenes.ipynb #06063bc6
+# %% ../../nbs/data/scenes.ipynb #bd919c44
 SETS = {  # the splits of each set, and whether its scenes have fire and smoke
     "boxes": (("train", "val", "test"), None, None),
     "masks": (("train", "val", "test"), True, None),
     "photos": (("val", "test"), None, None),
     "skies": (("train", "val", "test"), False, False),
     "lookout": (("train", "test"), False, True),
+    "fires": (("train", "val", "test"), None, None),
+    "plumes": (("train", "val", "test"), False, True),
+    "calm": (("train", "val", "test"), False, False),
+    "clips": (("train", "val", "test"), False, False),
 }
+
+
+def _filled(scene: Scene) -> np.ndarray:
+    """The scene's boxes as a mask."""
+    mask = np.zeros_like(scene.mask)
+    for left, top, right, bottom in (np.multiply(box[1:], len(mask)).astype(int) for box in scene.boxes):
+        mask[top:bottom, left:right] = True
+    return mask
 
 
 def _write_scene(folder: Path, name: str, scene: Scene) -> None:
     kind = folder.parent.name
     pictures = "images" if kind != "photos" else "fire" if scene.mask.any() else "nofire"
-    with replacing(folder / pictures / f"{name}.png") as file:
+    with replacing(folder / pictures / (f"{name}/00.png" if kind == "clips" else f"{name}.png")) as file:
         Image.fromarray(scene.pixels).save(file, "PNG", compress_level=1)
-    if kind == "masks":
+    if kind in ("masks", "plumes"):
         with replacing(folder / "masks" / f"{name}.png") as file:
-            Image.fromarray(scene.mask).save(file, "PNG")
-    elif kind in ("boxes", "lookout"):
-        with replacing(folder / (f"labels/{name}.txt" if kind == "boxes" else f"annotations/{name}.xml")) as file:
-            file.write_text(format_yolo(scene.boxes) if kind == "boxes" else _voc_text(scene))
+            Image.fromarray(scene.mask if kind == "masks" else _filled(scene)).save(file, "PNG")
+    if kind in ("boxes", "fires", "plumes", "lookout"):
+        with replacing(folder / (f"annotations/{name}.xml" if kind == "lookout" else f"labels/{name}.txt")) as file:
+            file.write_text(_voc_text(scene) if kind == "lookout" else format_yolo(scene.boxes))
 
-# %% ../../nbs/data/scenes.ipynb #4f3a97c3
+# %% ../../nbs/data/scenes.ipynb #4c2ef902
 def write_corpus(folder: Path, train: int = 256, held_out: int = 48, size: int = 128) -> Path:
     """Write `train` scenes to each training split and `held_out` to the others, unless they are there already."""
-    if (folder / "index.csv").exists():
+    if (folder / "index.csv").exists() and all((folder / kind).exists() for kind in SETS):
         return folder
     rows = [("set", "split", "name", "scene", "source")]
     for kind, (splits, fire, smoke) in SETS.items():
