@@ -13,14 +13,14 @@ from distributed import LocalCluster
 from safetensors.torch import save_file
 
 import firenb
-from firenb.report.profiles import PAPER
+from firenb.experiments.profiles import PAPER
 from firenb.train.runs import Run, train
 
 pytestmark = pytest.mark.slow
 
 TRAIN = """
 import sys
-from firenb.data.augment import Augment
+from firenb.data.augment.batches import Augment
 from firenb.data.corpus import Corpus
 from firenb.train.recipe import Recipe
 from firenb.train.runs import train

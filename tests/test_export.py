@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 import firenb
-from firenb.data.augment import to_input
+from firenb.data.augment.batches import to_input
 from firenb.data.scenes import make_scene
+from firenb.export.graph import save_model, to_onnx
 from firenb.infer.spec import ModelSpec
 from firenb.models.network import Network
-from firenb.train.export import save_model, to_onnx
 from firenb.train.transfer import read_weights
 
 

@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from firenb.measure.peers import peers_python
-from firenb.report.bench import bench
-from firenb.report.ember_peer import peer_file, peer_record
-from firenb.report.profiles import DEMO
-from firenb.report.runtimes import contenders
-from firenb.report.study import Study
-from firenb.report.sweep import DEMO_JOBS, time_job
+from firenb.bench.inference import bench
+from firenb.bench.peers import peers_python
+from firenb.bench.sweep import DEMO_JOBS, time_job
+from firenb.experiments.ember.peer import peer_file, peer_record
+from firenb.experiments.ghost.runtimes import contenders
+from firenb.experiments.profiles import DEMO
+from firenb.experiments.study import Study
 
 pytestmark = pytest.mark.slow
 

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix
 from torchvision import ops
 
-from firenb.data.augment import Augment, Batches
+from firenb.data.augment.batches import Augment, Batches
 from firenb.data.labels import LabelError, format_yolo, parse_yolo
 from firenb.data.samples import LABELS, Box
 from firenb.infer.boxes import pairwise_iou, suppress
+from firenb.losses.iou import iou_loss, iou_terms
 from firenb.measure.detections import box_scores, match
 from firenb.measure.verdicts import verdict_scores
-from firenb.train.iou import iou_loss, iou_terms
 
 span = st.lists(st.integers(0, 100), min_size=2, max_size=2, unique=True).map(sorted)
 box = st.tuples(span, span).map(lambda xy: [xy[0][0] / 100, xy[1][0] / 100, xy[0][1] / 100, xy[1][1] / 100])

@@ -9,8 +9,8 @@ import pytest
 from conftest import copy_checkout, run_firenb
 from pages import commands
 
-from firenb.report.execute import study_notebooks
-from firenb.report.study import DEMO_MARK
+from firenb.experiments.execute import study_notebooks
+from firenb.experiments.study import DEMO_MARK
 
 pytestmark = pytest.mark.slow
 

@@ -96,16 +96,16 @@ def export(
         if int8 and fp16:
             raise ValueError("choose one of --int8 and --fp16")
         if model.lower().endswith((".pt", ".pth")) and not (int8 or fp16):
-            from firenb.train.authors import convert_authors
+            from firenb.export.authors import convert_authors
 
             convert_authors(Path(model), file)
         elif int8:
             from firenb.data.labels import list_images
-            from firenb.train.precision import to_int8
+            from firenb.export.precision import to_int8
 
             to_int8(load(model), list_images(int8), file)
         elif fp16:
-            from firenb.train.precision import to_float16
+            from firenb.export.precision import to_float16
 
             to_float16(load(model), file)
         else:

@@ -25,7 +25,7 @@ def study(
     out: Annotated[Path | None, Option(help="A folder to use in place of reports/.")] = None,
 ) -> None:
     """Run the study notebooks. Finished runs are skipped, and interrupted ones go on."""
-    from firenb.report.execute import StudyError, run_study
+    from firenb.experiments.execute import StudyError, run_study
 
     with exit_on(2, ValueError), exit_on(1, StudyError, OSError):
         for folder in run_study(profile or ("standard" if redraw else "demo"), redraw, out, names or ()):
@@ -43,7 +43,7 @@ def bench(
     threads: Threads = 1,
 ) -> None:
     """Time models beside their peers: array in, answer out."""
-    from firenb.report import bench as benchmarks
+    from firenb.bench import inference as benchmarks
 
     with exit_on(2, OSError, ValueError):
         for name in model or shipped_models():

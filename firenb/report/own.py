@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.augment import Augment
+from ..data.augment.batches import Augment
 from ..data.datasets import Dataset
 from ..data.layouts import UNSPLIT
 from ..data.samples import Splits
 from ..data.splitting import split_by_scene
+from ..experiments.profiles import EMBER_THAWED, STANDARD
 from ..models.registry import build
-from .profiles import EMBER_THAWED, STANDARD
 from ..train.recipe import Recipe
 from ..train.runs import Run
 

@@ -14,7 +14,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from ..data.augment import to_input
+from ..data.augment.batches import to_input
 from ..data.cache import cache_images
 from ..data.samples import Sample
 from ..models.ember import Ember

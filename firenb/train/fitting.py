@@ -27,12 +27,13 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision.ops import StochasticDepth
 from tqdm import tqdm
 
-from ..data.augment import Batch, Batches, to_input
+from ..data.augment.batches import Batch, Batches, to_input
 from ..data.cache import cache_images
 from ..data.regions import cut_regions
 from ..data.samples import Splits, thin
 from ..infer.result import Result, interpret
 from ..infer.spec import ModelSpec
+from ..losses.tasks import LOSSES
 from ..measure.evaluation import LOWEST_SCORE, Evaluation
 from ..measure.verdicts import verdict_scores
 from ..media.images import Picture
@@ -42,7 +43,6 @@ from .distillation import Imitation, load_teacher
 from .frozen import FeatureBatches, compute_features, frozen_stages, run_stages
 from .guidance import Guide, cache_features
 from .launching import launch
-from .losses import LOSSES
 from .optimisers import make_optimiser, rate_factor
 from .recipe import Recipe
 from .speedups import best_precision, keep_freed_memory, speed_up

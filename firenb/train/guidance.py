@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
-from ..data.augment import Batch, to_input
+from ..data.augment.batches import Batch, to_input
 from ..data.cache import cache_images
 from ..data.places import cache_folder
 from ..data.samples import Sample, fingerprint

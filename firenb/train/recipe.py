@@ -11,7 +11,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from ..data.augment import Augment
+from ..data.augment.batches import Augment
 from ..data.regions import Regions
 from ..data.samples import LABELS
 

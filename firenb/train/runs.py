@@ -19,6 +19,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from ..data.samples import Sample, Splits, fingerprint
+from ..export.graph import save_model, to_onnx
 from ..infer.predictor import RUN_MODEL, Predictor, load, shipped_models
 from ..infer.spec import ModelSpec
 from ..measure.evaluation import evaluate
@@ -28,7 +29,6 @@ from ..models.ember import Ember
 from ..models.network import Network
 from ..models.registry import build
 from .calibration import calibrate
-from .export import save_model, to_onnx
 from .fitting import CHECKPOINT, fit
 from .launching import launch
 from .recipe import Recipe
