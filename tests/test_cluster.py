@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 TRAIN = """
 import sys
-from firenb.data.augment.batches import Augment
+from firenb.data.augment.settings import Augment
 from firenb.data.corpus import Corpus
 from firenb.train.recipe import Recipe
 from firenb.train.runs import train

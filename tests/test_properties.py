@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix
 from torchvision import ops
 
-from firenb.data.augment.batches import Augment, Batches
+from firenb.data.augment.batches import Batches
+from firenb.data.augment.settings import Augment
 from firenb.data.labels import LabelError, format_yolo, parse_yolo
 from firenb.data.samples import LABELS, Box
 from firenb.infer.boxes import pairwise_iou, suppress

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torchvision.models import shufflenet_v2_x0_5
 
 import firenb
-from firenb.data.augment.batches import Augment
+from firenb.data.augment.settings import Augment
 from firenb.data.regions import Regions
 from firenb.data.samples import Splits
 from firenb.experiments.profiles import PAPER
@@ -25,7 +25,7 @@ DETECTOR = Recipe("yolov5s-lightweight", "boxes", size=128, epochs=3, batch=16, 
 
 KILLED_IN_EPOCH_2 = """
 import os, signal, sys, pathlib, lightning
-from firenb.data.augment.batches import Augment
+from firenb.data.augment.settings import Augment
 from firenb.data.corpus import Corpus
 from firenb.train.fitting import fit
 from firenb.train.recipe import Recipe

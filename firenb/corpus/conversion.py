@@ -6,7 +6,7 @@
 __all__ = ['SIDE', 'FIELD_SIDE', 'BOXES', 'MASKS', 'LABEL_FILES', 'convert_picture', 'convert_mask', 'plume_boxes',
            'convert_boxes', 'corpus_files', 'convert_row']
 
-# %% ../../nbs/corpus/conversion.ipynb #eaf2e553
+# %% ../../nbs/corpus/conversion.ipynb #8aa0672b
 import shutil
 from collections.abc import Callable
 from functools import lru_cache
@@ -23,7 +23,7 @@ from ..data.labels import format_yolo, parse_yolo, read_text
 from ..data.samples import LABELS, Box
 from ..media.files import replacing
 from ..media.frames import read_frames
-from ..media.images import Picture, read_image
+from ..media.images import Picture, decode, open_image, read_image
 
 # %% ../../nbs/corpus/conversion.ipynb #63ed6705
 SIDE, FIELD_SIDE = 416, 640
@@ -117,13 +117,14 @@ def _convert_clip(row: Row, original: Path, clip: Path) -> None:
     with replacing(clip) as file:
         shutil.copyfile(original, file)
 
-# %% ../../nbs/corpus/conversion.ipynb #a02628c4
+# %% ../../nbs/corpus/conversion.ipynb #3d4243eb
 def convert_row(row: Row, original: Path, labels: Callable[[str], Path], folder: Path) -> None:
     """Write what `folder` lacks of a row's files. `labels` gives the source's label file at a path."""
     kind, (first, *others) = row["set"], (folder / file for file in corpus_files(row))
     if kind == "clips":
         return _convert_clip(row, original, first)
-    picture = read_image(original, FIELD_SIDE if kind in FIELD_SETS else None)
+    with open_image(original) as opened:  # of the few animations, the first frame is the labelled one
+        picture = decode(opened, FIELD_SIDE if kind in FIELD_SETS else None)
     image, path = convert_picture(picture.pixels, kind), row["label_path"]
     for target in (each for each in others if not each.exists()):
         with replacing(target) as file:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ..blocks.inverted import TIMM_NAME
-from ..data.augment.batches import PLAIN, Augment
+from ..data.augment.settings import PLAIN, Augment
 from ..data.regions import Regions
 from ..train.recipe import Recipe
 
@@ -65,7 +65,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/experiments/profiles.ipynb #3f250ee5
+# %% ../../nbs/experiments/profiles.ipynb #6aa6a362
 EMBER_THAWED = (
     *("trunk.by8", "trunk.by16", "trunk.by32", "trunk.wide"),
     *("pyramid", "flames", "towers", "sides", "scores", "drop", "scene"),
@@ -88,6 +88,33 @@ _SECOND = replace(_EMBER, size=256, epochs=26, rate=0.0025, average=0.999, augme
 _THIRD = replace(_SECOND, size=224, epochs=24, batch=64, start="{1}", augment=replace(_VARIED, dim=0.05, detail=1.5))
 _HEADS = (("flames", "sides", "scores", "drop", "scene"),)
 _MEAN = replace(_THIRD, epochs=2, rate=0.0002, start="{1}+{2}", thaw=_HEADS, guide=None, drop_path=None)
+_FIELD = Recipe(
+    "ember",
+    f"{_EMBER.data}+fires+plumes+calm+clips",
+    size=256,
+    epochs=8,
+    batch=48,
+    final_rate=0.4,
+    average=0.997,
+    augment=Augment(
+        mosaic=0.35,
+        plain_end=0,
+        scale=1.35,
+        aspect=1.3,
+        degrade=0.1,
+        paste=0.1,
+        lights=0.1,
+        sides=(160, 192, 192, 224, 224, 256),
+        crop=0.2,
+        camera=0.2,
+    ),
+    start="{3}",
+    trunk_rate=0.4,
+    thaw=(EMBER_THAWED,),
+    peak=0.5,
+    mining=0.33,
+    repeats=(("fss", 3),),
+)
 _EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN)
 _SCRATCH = Recipe(
     "ember", _EMBER.data, size=224, epochs=10, passes=2, batch=64, rate=0.005, decay=0.1, augment=_THIRD.augment

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BOX_WEIGHT', 'CLASS_WEIGHT', 'LOSSES', 'verdict_loss', 'detection_loss', 'ember_loss', 'feature_loss']
 
-# %% ../../nbs/losses/tasks.ipynb #a429090e
+# %% ../../nbs/losses/tasks.ipynb #0af4a945
 from collections.abc import Callable
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 from torch.nn.functional import mse_loss, one_hot
 
 from ..data.augment.batches import Batch
-from .ember import box_losses, flame_loss
+from .ember import box_losses, flame_loss, peak_loss
 from .iou import iou_loss, iou_terms
 from ..models.anchors import assign, decode_boxes
 from ..models.ember import Ember, Raw
@@ -56,7 +56,7 @@ def detection_loss(network: Yolo, levels: list[Tensor], batch: Batch, recipe: Re
     totals = torch.stack(parts).sum(0) / max(count, len(batch.images))
     return dict(zip(("box", "object", "class"), totals, strict=True))
 
-# %% ../../nbs/losses/tasks.ipynb #3559f785
+# %% ../../nbs/losses/tasks.ipynb #0240cc29
 def ember_loss(network: Ember, raw: Raw, batch: Batch, recipe: Recipe) -> dict[str, Tensor]:
     """The losses of the verdict, the boxes and the flames."""
     parts = verdict_loss(network, raw.scene, batch, recipe)
@@ -64,6 +64,7 @@ def ember_loss(network: Ember, raw: Raw, batch: Batch, recipe: Recipe) -> dict[s
         parts["guide"] = network.get_submodule("guide")(*raw.trunk, batch)
     if "boxes" in network.gives:
         parts |= box_losses(raw, batch, recipe.iou_power)
+        parts |= {"peak": recipe.peak * peak_loss(raw, batch)} if recipe.peak else {}
     return parts | ({"flames": flame_loss(raw.flames, batch.flames)} if "flames" in network.gives else {})
 
 # %% ../../nbs/losses/tasks.ipynb #9555deb9

@@ -83,7 +83,7 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #e4a242ca
+# %% ../../nbs/models/ember.ipynb #995f7a51
 class Ember(Network):
     """firenb's own network."""
 
@@ -102,7 +102,7 @@ class Ember(Network):
         for name, bias in self.named_parameters():
             if name.startswith(("scores.", "flames.blend.1")) and name.endswith("bias"):
                 nn.init.constant_(bias, math.log(0.01))  # most places are empty
-        self.register_buffer("mix", torch.tensor([0.5, 1.0, 0.5]).repeat(classes, 1))  # scene, best cell, offset
+        self.register_buffer("mix", torch.tensor([0.0, 1.0, 0.0]).repeat(classes, 1))  # scene, best cell, offset
         self.register_buffer("taught", torch.tensor([True, True]))  # boxes, flames
         self.gives = ["boxes", "flames"]
         self.register_load_state_dict_post_hook(Ember._read_taught)
@@ -117,8 +117,9 @@ class Ember(Network):
             _cells([head(tower) for head, tower in zip(heads, towers, strict=True)])
             for heads in (self.sides, self.scores)
         )
-        reach, shares = 8 * torch.cat([-strides, -strides, strides, strides], 1), sides.sigmoid()  # at most eight cells
-        boxes = centres.repeat(1, 2) + shares * shares * reach
+        shares = sides.sigmoid()
+        reach = 8 * shares * shares + 2 * (sides - 3).relu()  # in cells; beyond eight only in the largest pictures
+        boxes = centres.repeat(1, 2) + reach * torch.cat([-strides, -strides, strides, strides], 1)
         scene = self.scene(self.drop(mean)).flatten(1).float()
         return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (maps[1], wide))
 
@@ -129,10 +130,13 @@ class Ember(Network):
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         raw = self(images)
-        outputs = {"verdict": (self.evidence(raw) * self.mix).sum(-1).sigmoid()}
+        by_scene, by_cell, offset = self.mix.T
+        shared = by_scene * raw.scene + offset
+        outputs = {"verdict": shared.sigmoid()}
         if "boxes" in self.gives:
+            scores = (by_cell * raw.scores + shared[:, None]).sigmoid()
             size = raw.boxes.new_tensor([images.shape[3], images.shape[2]] * 2)
-            outputs |= {"boxes": raw.boxes / size, "scores": raw.scores.sigmoid()}
+            outputs = {"verdict": scores.amax(1), "boxes": raw.boxes / size, "scores": scores}
         return outputs | ({"flames": raw.flames.sigmoid()} if "flames" in self.gives else {})
 
     def adapt(self, samples: Sequence[Sample], size: int) -> None:
@@ -141,3 +145,5 @@ class Ember(Network):
 
     def _read_taught(self, *_: object) -> None:
         self.gives = [name for name, taught in zip(("boxes", "flames"), self.taught, strict=True) if taught]
+        if "boxes" not in self.gives and not self.mix[:, 0].any():
+            self.mix[:] = self.mix.new_tensor([1, 0, 0])

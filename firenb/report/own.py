@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..data.augment.batches import Augment
+from ..data.augment.settings import Augment
 from ..data.datasets import Dataset
 from ..data.layouts import UNSPLIT
 from ..data.samples import Splits

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predict', 'CHECKPOINT', 'validate', 'Progress', 'Learner', 'RunBar', 'quiet', 'fit']
 
-# %% ../../nbs/train/fitting.ipynb #8b451a35
+# %% ../../nbs/train/fitting.ipynb #74dc34d1
 import contextlib
 import copy
 import logging
@@ -28,11 +28,13 @@ from torchvision.ops import StochasticDepth
 from tqdm import tqdm
 
 from ..data.augment.batches import Batch, Batches, to_input
+from ..data.augment.sampling import Sampler
 from ..data.cache import cache_images
 from ..data.regions import cut_regions
 from ..data.samples import Splits, thin
 from ..infer.result import Result, interpret
 from ..infer.spec import ModelSpec
+from ..losses.ember import negative_peaks
 from ..losses.tasks import LOSSES
 from ..measure.evaluation import LOWEST_SCORE, Evaluation
 from ..measure.verdicts import verdict_scores
@@ -81,7 +83,7 @@ class Progress(NamedTuple):
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
 
-# %% ../../nbs/train/fitting.ipynb #ce1c34e4
+# %% ../../nbs/train/fitting.ipynb #8b3516d5
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -92,7 +94,8 @@ class Learner(lightning.LightningModule):
         self.splits, self.recipe, self.progress = splits, recipe, Progress([], 0, {})
         settings = {name: getattr(recipe, name) for name in ("size", "epochs", "augment", "seed")}
         settings |= {"batch": recipe.batch // launch().processes, "passes": recipe.passes or 1}
-        self.batches = Batches(splits.train, recipe.labels, **settings)
+        self.sampler = Sampler(splits.train, recipe.labels, recipe.mining, dict(recipe.repeats or ()))
+        self.batches = Batches(splits.train, recipe.labels, sampler=self.sampler, **settings)
         self.feed: Dataset[Batch] = self.batches
         self.val_inputs: Any = np.load(cache_images(splits.val, recipe.size), "r") if splits.val else np.empty(0)
         self.cached_stages = frozen_stages(network, recipe)
@@ -100,6 +103,7 @@ class Learner(lightning.LightningModule):
     def train_dataloader(self) -> DataLoader[Batch]:
         # On a processor, loader processes would only take cores from the network.
         workers = min(12, (os.cpu_count() or 1) - 1) if self.device.type == "cuda" and not self.cached_stages else 0
+        self.sampler.draw(np.random.default_rng([self.recipe.seed, 3, len(self.progress.history)]))
         first, ranks = len(self.progress.history) * self.batches.per_epoch, self.trainer.world_size
         numbers = [first + step for step in range(self.global_rank, self.steps_an_epoch * ranks, ranks)]
         return DataLoader(self.feed, None, sampler=numbers, num_workers=workers, pin_memory=workers > 0)
@@ -121,7 +125,7 @@ class Learner(lightning.LightningModule):
             with self.trainer.precision_plugin.forward_context():
                 features, self.val_inputs = (
                     compute_features(self.average, images, self.cached_stages)
-                    for images in (np.load(self.batches.cache, "r"), self.val_inputs)
+                    for images in (np.load(cache_images(self.splits.train, self.recipe.size), "r"), self.val_inputs)
                 )
             self.feed = FeatureBatches(self.batches, features, self.splits.train, self.recipe.labels)
 
@@ -149,6 +153,9 @@ class Learner(lightning.LightningModule):
         outputs = run_stages(self.network, inputs, self.cached_stages) if self.cached_stages else self.network(inputs)
         with torch.autocast(self.device.type, enabled=False):
             parts = LOSSES[self.network.task](self.network, outputs, batch, self.recipe)
+            if self.recipe.mining:
+                peaks = negative_peaks(outputs, batch).detach().amax(1).sigmoid()
+                self.sampler.record(batch.layout[batch.negative, 1].long().cpu().numpy(), peaks.cpu().numpy())
         loss = torch.stack(list(parts.values())).sum()
         self.sums["loss"] += loss.detach()
         due = self.device.type == "cpu" or index % 50 == 0 or index + 1 == self.steps_an_epoch  # asking stalls a GPU
@@ -171,6 +178,9 @@ class Learner(lightning.LightningModule):
         row = {"epoch": len(history) + 1} | {
             name: float(self.trainer.strategy.reduce(total)) / self.steps_an_epoch for name, total in self.sums.items()
         }
+        if self.recipe.mining:  # every process must draw the same pictures
+            noted = torch.from_numpy(self.sampler.hardness).to(self.device)
+            self.sampler.hardness = self.trainer.strategy.reduce(noted).cpu().numpy()
         row |= {"train_s": time.perf_counter() - self.started, "loading_s": self.loading}
         if self.splits.val:
             with self.trainer.precision_plugin.forward_context():
@@ -183,10 +193,12 @@ class Learner(lightning.LightningModule):
         self.progress = Progress(history, best_epoch, weights, len(self.splits.train))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["progress"] = list(self.progress)
+        checkpoint["progress"], checkpoint["hardness"] = list(self.progress), torch.tensor(self.sampler.hardness)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.progress = Progress(*checkpoint["progress"])
+        if self.recipe.mining:
+            self.sampler.hardness = checkpoint["hardness"].cpu().numpy()
 
 # %% ../../nbs/train/fitting.ipynb #87574707
 class RunBar(lightning.Callback):

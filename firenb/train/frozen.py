@@ -15,7 +15,8 @@ import torch
 from torch.utils.data import Dataset, default_collate
 from tqdm import tqdm
 
-from ..data.augment.batches import PLAIN, Batch, Batches, to_input
+from ..data.augment.batches import Batch, Batches, to_input
+from ..data.augment.settings import PLAIN
 from ..data.samples import Sample
 from ..models.network import Network
 from .recipe import Recipe

@@ -11,11 +11,18 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from ..data.augment.batches import Augment
+from ..data.augment.settings import Augment
 from ..data.regions import Regions
 from ..data.samples import LABELS
 
-# %% ../../nbs/train/recipe.ipynb #4ff66794
+# %% ../../nbs/train/recipe.ipynb #29cb275e
+def _tuples(value: Any) -> Any:
+    """JSON with its lists as tuples again."""
+    if isinstance(value, dict):
+        return {key: _tuples(each) for key, each in value.items()}
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+# %% ../../nbs/train/recipe.ipynb #51d56172
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -46,14 +53,17 @@ class Recipe:
     drop_path: float | None = None  # the chance that a residual block is skipped for a picture
     trunk_rate: float | None = None  # the share of the rate that a network's `trunk` module gets
     thaw: tuple[tuple[str, ...], ...] | None = None  # the only modules that learn, in each equal part of the epochs
+    peak: float | None = None  # the weight of Ember's loss on each picture's best cell
+    mining: float | None = None  # the share of the negatives that an epoch draws, the hardest first
+    repeats: tuple[tuple[str, int], ...] | None = None  # sources whose pictures are shown this often in a pass
 
     def __post_init__(self) -> None:
         if min(self.size, self.epochs, self.batch, len(self.labels), 1 if self.passes is None else self.passes) < 1:
             raise ValueError("size, epochs, passes, batch and the number of labels must each be at least 1")
         if self.trunk and self.start:
             raise ValueError("a recipe takes its first weights from `trunk` or from `start`, not both")
-        if self.model != "ember" and (self.guide, self.drop_path, self.trunk_rate) != (None, None, None):
-            raise ValueError("guide, drop_path and trunk_rate are settings of ember alone")
+        if self.model != "ember" and {self.guide, self.drop_path, self.trunk_rate, self.peak, self.mining} != {None}:
+            raise ValueError("guide, drop_path, trunk_rate, peak and mining are settings of ember alone")
         if self.regions and self.labels != ("fire",):
             raise ValueError("masks show only flames, so a superpixel recipe needs labels=('fire',)")
 
@@ -62,8 +72,7 @@ class Recipe:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Recipe":
-        fields: dict[str, Any] = dict(record, labels=tuple(record["labels"]), augment=Augment(**record["augment"]))
-        fields["thaw"] = tuple(map(tuple, record.get("thaw") or ())) or None
+        fields: dict[str, Any] = _tuples(record) | {"augment": Augment(**_tuples(record["augment"]))}
         fields["regions"] = Regions(**record["regions"]) if "regions" in record else None
         return cls(**fields)
 
