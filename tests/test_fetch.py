@@ -1,19 +1,23 @@
 import csv
 import hashlib
 import io
+import json
 import os
+import subprocess
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
 import requests
-from conftest import run_firenb
+from conftest import run_firenb, write_video
 from PIL import Image
 
-from firenb.data import fetch
+from firenb.corpus import archives, fetch
+from firenb.corpus.repositories import git
 from firenb.data.corpus import Corpus
 from firenb.data.download import DownloadError, download
 from firenb.data.labels import read_mask
@@ -49,21 +53,47 @@ def png(array):
     return buffer.getvalue()
 
 
+def write_table(path, header, rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([header.split(), *rows])
+
+
 @pytest.fixture
-def folder(server, tmp_path):
-    """Lists for one picture of each kind, whose originals are on the server."""
+def source(tmp_path):
+    """A repository with the originals, at a commit that is not its newest."""
+    (source := tmp_path / "mirror/owner/repo").mkdir(parents=True)
     mask = np.zeros((400, 832), np.uint8)
     mask[:, :208], mask[:, 416:] = 127, 254
-    voc = "<annotation><size><width>832</width><height>400</height></size></annotation>"
-    picture = png(np.full((400, 832, 3), 90, np.uint8))
-    files = {
-        "a #1 (100%).jpg": picture,
-        "a.txt": b"1 .5 .5 .1 .1\n2 .5 .5 .2 .4",
-        "a.png": png(mask),
-        "a.xml": voc.encode(),
+    coco = {
+        "categories": [{"id": 5, "name": "fire"}, {"id": 7, "name": "person"}],
+        "images": [{"id": 1, "file_name": "val/b.jpg", "width": 832, "height": 400}],
+        "annotations": [{"image_id": 1, "category_id": each, "bbox": [0, 0, 416, 100]} for each in (5, 7)],
     }
-    server.files = {f"/owner/repo/abc/{name}": content for name, content in files.items()}
-    rows = [
+    files = {
+        "a #1 (100% é).jpg": png(np.full((400, 832, 3), 90, np.uint8)),
+        "b.jpg": png(np.full((400, 832, 3), 91, np.uint8)),
+        "a.txt": b"1 .5 .5 .1 .1\n2 .5 .5 .2 .4",
+        "b.txt": b"0 .5 .5 .1 .1",
+        "b.json": json.dumps(coco).encode(),
+        "a.png": png(mask),
+        "a.xml": b"<annotation><size><width>832</width><height>400</height></size></annotation>",
+        "unlisted.bin": b"nobody asked for this",
+    }
+    for name, content in files.items():
+        (source / name).write_bytes(content)
+    write_video(source / "a.mp4", [np.full((48, 64, 3), 90, np.uint8)] * 25)
+    commit = "-c user.name=a -c user.email=a commit -am a"
+    for command in ("init", "config uploadpack.allowFilter true", "add .", commit, "rm b.jpg", commit):
+        subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)
+    return source
+
+
+@pytest.fixture
+def folder(source, tmp_path):
+    """Lists for one picture of each kind, and two clips."""
+    (folder := tmp_path / "corpus").mkdir()
+    commit = git(source / ".git", "rev-parse", "HEAD~").strip()
+    first = [
         ("boxes", "dfs_1", "0", "dfs", "a.txt"),
         ("boxes", "cair_2", "0", "cair", ""),
         ("masks", "yomvol_3", "", "yomvol", "a.png"),
@@ -71,44 +101,68 @@ def folder(server, tmp_path):
         ("skies", "ajayi_5", "0", "ajayi", ""),
         ("lookout", "hpwren_6", "", "hpwren", "a.xml"),
     ]
-    with (tmp_path / "index.csv").open("w", newline="") as file:
-        header = ("set", "name", "fire", "source", "label_path", "split", "scene", "image_path")
-        csv.writer(file).writerows([header, *((*row, "test", "g1", "a #1 (100%).jpg") for row in rows)])
-    sources = "".join(f"{source},owner/repo,abc\n" for source in {row[3] for row in rows})
-    (tmp_path / "sources.csv").write_text(f"source,github_repo,commit\n{sources}")
-    return tmp_path
+    field = [
+        ("fires", "alex_7", "1", "alex", "b.json", "0"),
+        ("fires", "ikun_8", "1", "ikun", "b.txt", ""),
+        ("plumes", "fss_9", "", "fss", "a.png", "1"),
+        ("calm", "sun_10", "0", "sun", "", "0"),
+    ]
+    columns = "split scene image_path set name fire source label_path"
+    write_table(folder / "index.csv", columns, [("test", "g1", "a #1 (100% é).jpg", *row) for row in first])
+    write_table(folder / "field.csv", f"{columns} smoke", [("test", "f1", "b.jpg", *row) for row in field])
+    for name, rows in (("sources.csv", first), ("field-sources.csv", field)):
+        write_table(folder / name, "source github_repo commit", [(row[3], "owner/repo", commit) for row in rows])
+    clips = [("test", f"{fire}.mp4", "yard", fire, 0, "owner/repo", commit, "a.mp4") for fire in (0, 1)]
+    write_table(folder / "clips.csv", "split name scene fire smoke repo commit path", clips)
+    return folder
 
 
-def run_fetch(folder, server):
-    return run_firenb("data", "fetch", "--mirror", server.url, env=os.environ | {"FIRENB_DATA": str(folder)})
+def run_fetch(folder, mirror):
+    return run_firenb("data", "fetch", "--mirror", mirror, env=os.environ | {"FIRENB_DATA": str(folder)})
 
 
-def test_the_corpus_is_rebuilt_in_its_own_layout(folder, server):
-    ran = run_fetch(folder, server)
-    assert ran.returncode == 0 and "6/6" in ran.stderr
+@pytest.mark.parametrize("mirror", [Path.as_uri, str])
+def test_the_corpus_is_rebuilt_in_its_own_layout(folder, source, mirror):
+    ran = run_fetch(folder, mirror(source.parents[1]))
+    assert ran.returncode == 0 and "12/12" in ran.stderr and not list(folder.glob(".downloads/*"))
     samples = Corpus(folder).read("boxes+masks+photos+skies+lookout", "test")
     negative, boxed, masked, photo, *_ = samples
     assert negative.boxes == () and [box.label for box in boxed.boxes] == ["smoke"] and photo.present == {"fire": True}
     assert read_mask(masked.mask).shape == (200, 416) and read_mask(masked.mask).mean() == 0.25
     assert [Image.open(each.image).size for each in samples] == [(416, 416)] * 2 + [(416, 200)] * 3 + [(832, 400)]
 
+    both, fire_only, plume, calm, *stills = Corpus(folder).read("fires+plumes+calm+clips", "test")
+    assert both.present == {"fire": True, "smoke": False} and both.boxes == (("fire", 0, 0, 0.5, 0.25),)
+    assert fire_only.present == {"fire": True} and plume.present == {"smoke": True}
+    assert plume.boxes == (("smoke", 0.5, 0, 1, 1),) and plume.mask is None, "a sample's mask means flames"
+    assert Image.open(calm.image).size == (640, 308) and [each.scene for each in stills] == ["yard"] * 3
+    assert (folder / "clips/test/1.mp4").read_bytes() == (source / "a.mp4").read_bytes()
 
-def test_a_second_fetch_gets_only_what_failed(folder, server):
-    labels = server.files.pop("/owner/repo/abc/a.txt")
-    ran = run_fetch(folder, server)
-    assert ran.returncode == 1 and "dfs_1" in ran.stderr and "404" in ran.stderr
+
+def test_a_second_fetch_gets_only_what_failed(folder, source):
+    whole = (folder / "index.csv").read_text()
+    (folder / "index.csv").write_text(whole.replace("a.txt", "gone.txt"))
+    ran = run_fetch(folder, source.parents[1])
+    assert ran.returncode == 1 and "dfs_1: gone.txt is missing" in ran.stderr
     with pytest.raises(FileNotFoundError, match="lacks 1 of the pictures"):
         Corpus(folder).read("boxes", "test")
 
-    server.files["/owner/repo/abc/a.txt"], server.asked = labels, []
-    assert run_fetch(folder, server).returncode == 0 and len(server.asked) == 2
-    assert len(Corpus(folder).read("boxes", "test")) == 2
+    (folder / "index.csv").write_text(whole)
+    before = {file: file.stat().st_mtime_ns for file in folder.rglob("*.*") if file.is_file()}
+    assert run_fetch(folder, source.parents[1]).returncode == 0 and len(Corpus(folder).read("boxes", "test")) == 2
+    assert all(file.stat().st_mtime_ns == time for file, time in before.items())
+
+
+def test_a_server_that_cannot_filter_serves_too(folder, source):
+    git(source / ".git", "config", "uploadpack.allowFilter", "false")
+    assert list(fetch.fetch_corpus(folder, ["calm"], source.parents[1].as_uri())) == []
+    assert len(Corpus(folder).read("calm", "test")) == 1
 
 
 def test_the_real_lists_are_used_and_a_dead_server_ends_the_fetch(tmp_path, server):
-    failures = list(fetch.fetch_corpus(tmp_path, server=server.url))
-    assert "failures in a row" in failures[-1] and len(server.asked) < 1000
-    assert all(path.count("/") > 3 and len(path.split("/")[3]) == 40 for path, _ in server.asked)
+    failures = list(fetch.fetch_corpus(tmp_path, mirror=server.url))
+    assert "failures in a row" in failures[-1] and len(server.asked) == fetch.GIVE_UP_AFTER
+    assert server.asked[0][0].startswith("/SowmyaVenky/ShriyaOnFire/info/refs")
 
 
 @pytest.mark.parametrize(("ranges", "have"), [(True, 400), (True, 1000), (False, 400)])
@@ -124,11 +178,11 @@ def test_an_archive_is_checked_unpacked_and_fetched_once(server, tmp_path, monke
         bundle.writestr("release-3/shufflenet_ff.pt", "weights")
     server.files["/r1tb09j570z"] = buffer.getvalue()
     with pytest.raises(DownloadError, match="MD5"):
-        fetch.fetch_archive(tmp_path, "onfire-weights", server.url)
+        archives.fetch_archive(tmp_path, "onfire-weights", server.url)
     assert not [file for file in tmp_path.rglob("*") if file.is_file()]
 
-    archive = fetch.Archive("r1tb09j570z", hashlib.md5(buffer.getvalue()).hexdigest())
-    monkeypatch.setitem(fetch.ARCHIVES, "onfire-weights", archive)
+    archive = archives.Archive("r1tb09j570z", hashlib.md5(buffer.getvalue()).hexdigest())
+    monkeypatch.setitem(archives.ARCHIVES, "onfire-weights", archive)
     for _ in range(2):
-        fetch.fetch_archive(tmp_path, "onfire-weights", server.url)
+        archives.fetch_archive(tmp_path, "onfire-weights", server.url)
     assert (tmp_path / "onfire-weights/shufflenet_ff.pt").read_text() == "weights" and len(server.asked) == 2

@@ -62,7 +62,7 @@ def _described(sample: Sample, row: Row) -> Sample:
         sample = replace(sample, present=present, boxes=boxes)
     return replace(sample, scene=row.get("scene"), source=row.get("source"))
 
-# %% ../../nbs/data/corpus.ipynb #c6795dce
+# %% ../../nbs/data/corpus.ipynb #c419c866
 class Corpus:
     """A folder laid out as `<set>/<split>/`; by default the one that `FIRENB_DATA` names."""
 
@@ -73,7 +73,7 @@ class Corpus:
     def _index(self) -> dict[tuple[str, str], dict[str, Row]]:
         index: dict[tuple[str, str], dict[str, Row]] = {}
         for row in read_lists(self.folder):
-            if row["set"] != "clips" or row["fire"] == row["smoke"] == "0":
+            if row["set"] != "clips" or "1" not in (row.get("fire"), row.get("smoke")):
                 index.setdefault((row["set"], row["split"]), {})[row["name"]] = row
         return index
 
