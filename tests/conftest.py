@@ -55,15 +55,15 @@ def records(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
-def write_video(path, frames, times=None, codec="libx264", rotation=0, **options):
+def write_video(path, frames, times=None, codec="libx264", rotation=0, mirror=False, **options):
     with av.open(path, "w", container_options=options) as container:
         stream = container.add_stream(codec, rate=10, width=frames[0].shape[1], height=frames[0].shape[0])
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         if codec == "mjpeg":
             stream.codec_context.pix_fmt = "yuvj420p"
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels.copy())
             if times:

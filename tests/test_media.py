@@ -1,16 +1,21 @@
 import io
 import os
 import pickle
+import re
 import struct
+import tarfile
 import zlib
+from fractions import Fraction
 
+import av
+import cv2
 import numpy as np
 import pillow_heif
 import pytest
 from conftest import write_video
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from firenb.media.files import MediaError
 from firenb.media.frames import find_media, read_frames
@@ -221,3 +226,147 @@ def test_a_video_in_an_unknown_codec_is_an_error(tmp_path, pixels):
     path.write_bytes(path.read_bytes().replace(b"FFV1", b"ZZZ9"))
     with pytest.raises(MediaError, match="no decoder"):
         list(read_frames(path))
+
+
+@pytest.mark.parametrize("rotation", [0, 90, -90, 180])
+def test_a_mirrored_video_is_turned_and_then_mirrored(tmp_path, pixels, rotation):
+    path = write_video(tmp_path / "a.mp4", [np.rot90(pixels[:, ::-1], -rotation // 90)], rotation=rotation, mirror=True)
+    (whole,), (squeezed,) = read_frames(path), read_frames(path, at_least=40)
+    assert difference(whole.picture.pixels, pixels) < 6 and squeezed.picture[1:3] == (240, 160)
+    assert difference(squeezed.picture.pixels, cv2.resize(pixels, (80, 80))) < 6
+
+
+@pytest.fixture(scope="module", params=[16, 18, 14], ids=["PQ", "HLG", "BT.2020"])
+def wide(request, pixels):
+    """The scene as FFmpeg converts it to BT.2020 with this transfer function."""
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add_buffer(width=240, height=160, format="rgb24", time_base=Fraction(1, 10)),
+        graph.add("scale", f"in_transfer=bt709:in_primaries=bt709:out_transfer={request.param}:out_primaries=bt2020"),
+        graph.add("format", "rgb48le"),
+        graph.add("buffersink"),
+    ).configure()
+    graph.push(av.VideoFrame.from_ndarray(pixels))
+    return graph.pull()
+
+
+def test_hdr_video_looks_like_ordinary_video(tmp_path, pixels, wide):
+    with av.open(path := tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("libx264", 10, {"crf": "5"}, width=240, height=160, pix_fmt="yuv420p10le")
+        encoder = stream.codec_context
+        encoder.color_primaries, encoder.color_trc, encoder.colorspace = 9, wide.color_trc, 9
+        frame = wide.reformat(format="yuv420p10le", dst_colorspace="bt2020", dst_color_range="MPEG")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    (whole,), (squeezed,) = read_frames(path), read_frames(path, at_least=40)
+    assert difference(whole.picture.pixels, pixels) < 2.5
+    assert difference(squeezed.picture.pixels, cv2.resize(pixels, (80, 80))) < 4
+
+
+@pytest.mark.parametrize("kind", ["PNG", "HEIF", "AVIF"])
+def test_hdr_pictures_look_like_ordinary_ones(tmp_path, pixels, wide, kind):
+    image, path = Image.fromarray((wide.to_ndarray() >> 8).astype(np.uint8)), tmp_path / "a"
+    (chunks := PngImagePlugin.PngInfo()).add(b"cICP", bytes([9, wide.color_trc, 0, 1]))
+    image.save(path, kind, quality=95, pnginfo=chunks, color_primaries=9, transfer_characteristics=wide.color_trc)
+    if kind == "AVIF":  # Pillow writes no other codes than sRGB's
+        path.write_bytes(path.read_bytes().replace(b"nclx\0\1\0\15", b"nclx" + bytes([0, 9, 0, wide.color_trc])))
+    assert difference(read_image(path).pixels, pixels) < 5 < difference(np.asarray(image), pixels)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".pnm", ".jp2"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("channels", [[0, 0, 0], [0, 1, 2]], ids=["grey", "colour"])
+def test_fewer_bits_in_a_16_bit_file(tmp_path, pixels, suffix, bits, channels):
+    expected = pixels[::4, ::4, channels]
+    stored = expected[..., ::-1] if any(channels) else expected[..., 0]
+    lossless = [cv2.IMWRITE_JPEG2000_COMPRESSION_X1000, 1000] if suffix == ".jp2" else []
+    cv2.imwrite(path := tmp_path / f"a{suffix}", stored.astype(np.uint16) << (bits - 8), lossless)
+    assert difference(read_image(path).pixels, expected) < 1
+
+
+def test_12_bit_pages_and_alpha(tmp_path, pixels):
+    deep = pixels[..., ::-1].astype(np.uint16) << 4
+    cv2.imwritemulti(tmp_path / "a.tif", [deep[::-1], deep])
+    assert difference(list(read_frames(tmp_path / "a.tif"))[1].picture.pixels, pixels) == 0
+    cv2.imwrite(tmp_path / "a.png", np.dstack([deep, np.full((160, 240), 0xFFFF, np.uint16)]))
+    with Image.open(tmp_path / "a.png") as image:
+        assert difference(read_image(image).pixels, pixels) == 0
+
+
+def test_12_bit_video_in_16_bits(tmp_path, pixels):
+    with av.open(path := tmp_path / "a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", rate=10, width=240, height=160, pix_fmt="gray16le")
+        frame = av.VideoFrame.from_ndarray(pixels[..., 0].astype(np.uint16) << 4, "gray16le")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert difference(next(read_frames(path)).picture.pixels, pixels[..., [0, 0, 0]]) < 1
+
+
+def test_a_pil_image_of_mode_i(pixels):
+    assert difference(read_image(Image.fromarray(pixels[..., 0]).convert("I")).pixels, pixels[..., [0, 0, 0]]) == 0
+
+
+@pytest.mark.parametrize(("name", "tags"), [("a.tif", {50706: b"\1\4\0\0"}), ("a", {254: 1, 330: 8}), ("a.NEF", {})])
+def test_a_raw_file_is_not_judged_by_its_preview(tmp_path, pixels, name, tags):
+    Image.fromarray(pixels).save(path := tmp_path / name, "TIFF", tiffinfo=tags)
+    assert find_media(str(tmp_path)) == [path]
+    with pytest.raises(MediaError, match="raw file"):
+        list(read_frames(path))
+
+
+def test_files_with_jpegs_inside_are_no_videos(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "a.pdf", append_images=[Image.fromarray(pixels)] * 5)
+    Image.fromarray(pixels).save(tmp_path / "a.jpg")
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for number in range(6):
+            archive.add(tmp_path / "a.jpg", f"{number}.jpg")
+    assert find_media(str(tmp_path)) == [tmp_path / "a.jpg"]
+    for name, cause in {"a.pdf": "a PDF is not read", "a.tar": "not a picture or video"}.items():
+        with pytest.raises(MediaError, match=cause):
+            list(read_frames(tmp_path / name))
+
+
+@pytest.mark.parametrize("cover", [False, True])
+def test_a_second_video_track_is_refused_unless_it_is_cover_art(tmp_path, pixels, cover):
+    with av.open(path := tmp_path / "a.mp4", "w") as container:
+        first = container.add_stream("libx264", rate=10, width=240, height=160)
+        second = container.add_stream("mjpeg", rate=10, width=240, height=160, pix_fmt="yuvj420p")
+        if cover:
+            second.disposition = av.stream.Disposition.attached_pic
+        for stream in (first, second):
+            container.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels)), *stream.encode()])
+    if cover:
+        assert len(list(read_frames(path))) == 1
+    else:
+        with pytest.raises(MediaError, match="2 video tracks"):
+            next(read_frames(path))
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}], ids=str)
+def test_a_jpeg_may_lack_its_end_marker_but_no_more(tmp_path, pixels, options):
+    Image.fromarray(pixels).save(path := tmp_path / "a.jpg", **options)
+    whole, expected = path.read_bytes(), read_image(path, at_least=40)
+    for missing in (1, 2):
+        path.write_bytes(whole[:-missing])
+        assert difference(read_image(path, at_least=40).pixels, expected.pixels) == 0
+    markers = [found.start() for found in re.finditer(rb"\xff[\xc4\xd0-\xd7\xda]", whole)]
+    for end in (*markers, *range(700, len(whole) - 8, 97)):
+        path.write_bytes(whole[:end])
+        with pytest.raises(MediaError):
+            read_image(path)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.ts", "libx264"), ("a.ts", "mpeg2video"), ("a.mp4", "libx264")])
+def test_a_damaged_frame_is_reported_after_the_others(tmp_path, name, codec):
+    noise = np.random.default_rng(0).integers(0, 256, (40, 48, 64, 3), dtype=np.uint8)
+    whole, path = write_video(tmp_path / f"whole-{name}", noise, codec=codec), tmp_path / name
+    with av.open(whole) as source, av.open(path, "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(each for each in source.demux() if each.size):
+            if number == 10:
+                packet.update(bytes(packet)[: packet.size // 2].ljust(packet.size, b"\xff"))
+            packet.stream = stream
+            target.mux(packet)
+    times = []
+    with pytest.raises(MediaError, match=r"damaged frames were passed over near \d\.\d s: 1 of 40"):
+        for frame in read_frames(path):
+            times.append(frame.time)
+    assert len(times) == 39 and times[-1] == 3.9

@@ -6,9 +6,10 @@
 __all__ = ['CONTAINERS', 'STATE_A_LENGTH', 'VIDEO_SUFFIXES', 'UNREAD_SUFFIXES', 'Frame', 'upright_pixels', 'read_frames',
            'find_media']
 
-# %% ../../nbs/media/frames.ipynb #18423c34
+# %% ../../nbs/media/frames.ipynb #a4a8a4ea
 import mimetypes
 import os
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -19,9 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ImageSequence
 
+from .colour import needs_mapping, to_8_bits, to_sdr
 from .files import MediaError, expand, open_file, walk
 from firenb.media.images import (
     MJPEG_SUFFIXES,
+    RAW_SUFFIXES,
     STRONG,
     Picture,
     UnknownFormatError,
@@ -41,29 +44,50 @@ class Frame(NamedTuple):
     number: int | None = None
     time: float | None = None  # seconds from the first frame
 
-# %% ../../nbs/media/frames.ipynb #534198eb
+# %% ../../nbs/media/frames.ipynb #3d7b6c04
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,h264,hevc,mjpeg,dhav"
 STATE_A_LENGTH = ("mov", "matroska", "avi", "flv", "asf")  # for the others, FFmpeg guesses one
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv"),
     *(".asf", ".ogv", ".3gp", ".h264", ".264", ".h265", ".hevc", ".dav", *MJPEG_SUFFIXES),
 }
-UNREAD_SUFFIXES = {".cr2", ".cr3", ".nef", ".arw", ".dng", ".raf", ".orf", ".rw2", ".jxl", ".mxf"}
+UNREAD_SUFFIXES = {*RAW_SUFFIXES, ".jxl", ".mxf"}
 
-# %% ../../nbs/media/frames.ipynb #0af4cf24
-def _whole(container: Any, video: Any) -> Iterator[Any]:
-    """The decoded frames, and then an error if no track reached the length in the header."""
+# %% ../../nbs/media/frames.ipynb #25c51c14
+def _only_track(container: Any) -> Any:
+    """The video track. Cover art and thumbnails are no tracks."""
+    from av.stream import Disposition
+
+    extras = Disposition.attached_pic | Disposition.timed_thumbnails
+    tracks = [each for each in container.streams.video if not each.disposition & extras]
+    if not tracks:
+        raise ValueError("the file holds no video")
+    if len(tracks) > 1:
+        advice = f"ffmpeg -i FILE -map 0:{tracks[1].index} -c copy second.mkv"
+        raise ValueError(f"the file holds {len(tracks)} video tracks; save each on its own, as with `{advice}`")
+    if not tracks[0].codec_context:
+        raise ValueError("FFmpeg has no decoder for this video")
+    return tracks[0]
+
+# %% ../../nbs/media/frames.ipynb #0a9c26cb
+def _whole(container: Any, video: Any, faults: list[str]) -> Iterator[Any]:
+    """The decoded frames, with `None` for a damaged one. A file that is shorter than it states adds to `faults`."""
+    from av import FFmpegError
+
     reached, slack = 0.0, 0.5 + 1 / float(video.guessed_rate or 1)
     for packet in container.demux():
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream.index == video.index:
-            yield from packet.decode()
+            try:
+                yield from (None if frame.is_corrupt else frame for frame in packet.decode())
+            except FFmpegError:
+                yield None
     stated = (container.duration or 0) / 1e6 if container.format.name.startswith(STATE_A_LENGTH) else 0
     if container.format.name == "avi" and video.average_rate:  # its duration is scaled to the file's size
         stated = float(video.frames / video.average_rate)
     if reached < stated - slack:
-        raise ValueError(f"the video is cut off at {reached:.1f} s of {stated:.1f} s")
+        faults.append(f"the video is cut off at {reached:.1f} s of {stated:.1f} s")
 
 # %% ../../nbs/media/frames.ipynb #0eca4704
 def _first_in_slot(rate: float | None) -> Callable[[float], bool]:
@@ -76,45 +100,73 @@ def _first_in_slot(rate: float | None) -> Callable[[float], bool]:
 
     return is_first
 
-# %% ../../nbs/media/frames.ipynb #d760d392
-def upright_pixels(frame: Any) -> np.ndarray:
-    """A PyAV frame as RGB, turned as a player shows it."""
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+# %% ../../nbs/media/frames.ipynb #f4bd22df
+def _display(frame: Any) -> tuple[bool, int, int]:
+    """Whether to swap a frame's axes, and then the direction of its rows and of its columns."""
+    from av.sidedata.sidedata import SideDataContainer
 
-# %% ../../nbs/media/frames.ipynb #0fa7a691
+    # `frame.side_data` would tie the frame into a cycle, and keep its pixels until the next garbage collection.
+    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+        return False, 1, 1
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    down, across = (b, c) if (swapped := abs(b) > abs(a)) else (d, a)
+    return swapped, -1 if down < 0 else 1, -1 if across < 0 else 1
+
+
+def _turn(pixels: np.ndarray, swapped: bool, down: int, across: int) -> np.ndarray:
+    return (pixels.swapaxes(0, 1) if swapped else pixels)[::down, ::across]
+
+# %% ../../nbs/media/frames.ipynb #b811cb74
+def _rgb(frame: Any, reformat: Callable[..., Any]) -> np.ndarray:
+    """A frame as ordinary 8-bit RGB. `reformat` gives it in another pixel format."""
+    if needs_mapping(frame.color_primaries, frame.color_trc):
+        return to_sdr(reformat(format="rgb48le").to_ndarray(), frame.color_primaries, frame.color_trc)
+    if frame.format.name.startswith(("gray16", "rgb48", "gbrp16")):
+        return to_8_bits(reformat(format="rgb48le").to_ndarray())
+    return reformat(format="rgb24").to_ndarray()
+
+
+def upright_pixels(frame: Any) -> np.ndarray:
+    """A PyAV frame as RGB, turned, mirrored and tone-mapped as a player shows it."""
+    return _turn(_rgb(frame, frame.reformat), *_display(frame))
+
+# %% ../../nbs/media/frames.ipynb #2213879a
 def _picture(frame: Any, at_least: int | None, scaler: Any) -> Picture:
-    turns = round(frame.rotation / 90)
-    size = (frame.height, frame.width) if turns % 2 else (frame.width, frame.height)
+    display = _display(frame)
+    size = (frame.height, frame.width) if display[0] else (frame.width, frame.height)
     if not at_least or frame.width * frame.height <= STRONG * at_least**2 or min(size) < 2 * at_least:
         return Picture(upright_pixels(frame), *size)
-    spots = scaler.reformat(frame, 2 * at_least, 2 * at_least, "rgb24", interpolation="POINT").to_ndarray()
-    return Picture(np.rot90(spots, turns), *size, partial(upright_pixels, frame))
+    spots = _rgb(frame, partial(scaler.reformat, frame, 2 * at_least, 2 * at_least, interpolation="POINT"))
+    return Picture(_turn(spots, *display), *size, partial(upright_pixels, frame))
 
-# %% ../../nbs/media/frames.ipynb #c0c7ccf9
+# %% ../../nbs/media/frames.ipynb #4d57c9f4
 def _decode_video(container: Any, wanted: Callable[[float], bool], at_least: int | None) -> Iterator[Frame]:
     from av.video.reformatter import VideoReformatter
 
-    if not container.streams.video:
-        raise ValueError("the file holds no video")
-    video, time, last, number = container.streams.best("video"), Fraction(), None, -1
-    if not (decoder := video.codec_context):
-        raise ValueError("FFmpeg has no decoder for this video")
-    check_size(decoder.width or 1, decoder.height or 1)
-    scaler = VideoReformatter()
-    for number, frame in enumerate(_whole(container, video)):
-        if frame.is_corrupt:
-            raise ValueError(f"frame {number} is damaged")
+    video, scaler = _only_track(container), VideoReformatter()
+    check_size(video.codec_context.width or 1, video.codec_context.height or 1)
+    time, last, good, damaged, faults = Fraction(), None, 0, list[float](), list[str]()
+    for number, frame in enumerate(_whole(container, video, faults)):
+        if frame is None:
+            damaged.append(float(time))
+            continue
         stamp = frame.dts if container.format.name == "avi" else frame.pts  # AVI has no presentation times
-        if number:
+        if good:
             known = stamp is not None and last is not None and stamp > last
             time += (stamp - last) * video.time_base if known else Fraction(1, video.guessed_rate or 25)
-        last = stamp
+        last, good = stamp, good + 1
         if wanted(float(time)):
             yield Frame(_picture(frame, at_least, scaler), number, round(float(time), 6))
-    if number < 0:
+    if not good:
         raise ValueError("no frame could be decoded")
+    if damaged:
+        times = list(dict.fromkeys(f"{each:.1f} s" for each in damaged))
+        where = ", ".join(times[:5]) + (" and later" if len(times) > 5 else "")
+        faults.append(f"damaged frames were passed over near {where}: {len(damaged)} of {good + len(damaged)}")
+    if faults:
+        raise ValueError("; ".join(faults))
 
-# %% ../../nbs/media/frames.ipynb #6eb0e5e4
+# %% ../../nbs/media/frames.ipynb #89f624dd
 @contextmanager
 def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
     import av  # slow to import, and pictures do without it
@@ -122,7 +174,7 @@ def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
     with open_file(path) as file:
         try:
             kind = "mjpeg" if Path(path).suffix.lower() in MJPEG_SUFFIXES else None
-            container = av.open(file, "r", kind, {"format_whitelist": CONTAINERS})
+            container = av.open(file, "r", kind, {"format_whitelist": kind or CONTAINERS.replace("mjpeg,", "")})
         except (av.FFmpegError, OSError) as error:
             cause = "not a picture or video in a supported format, or its header is damaged"
             raise UnknownFormatError(path, cause) from error
