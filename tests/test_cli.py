@@ -1,4 +1,7 @@
 import csv
+import signal
+import subprocess
+import sys
 
 import pytest
 from conftest import records, run_firenb, write_video
@@ -93,6 +96,24 @@ def test_wrong_usage_exits_with_2(arguments, tmp_path):
 def test_a_second_run_does_not_judge_its_own_copies(folder):
     first, second = (run_firenb("detect", ".", "--out", "north", cwd=folder) for _ in range(2))
     assert first.stdout == second.stdout and "skipped 6 annotated copies and masks" in second.stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_a_stopped_run_leaves_a_video_that_plays_and_copies_that_are_known(folder, pixels, stop):
+    write_video(folder / "clip.mp4", [pixels[::4, ::4]] * 1000)  # more JSON than a pipe holds, so it cannot end early
+    command = [sys.executable, "-m", "firenb.cli", "detect", ".", "--out", "out", "--json"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if '"frame": 5' in line)
+        process.send_signal(stop)
+        process.stdout.read()
+    if stop != signal.SIGKILL:
+        with (folder / "out/results.csv").open(encoding="utf-8-sig") as file:
+            *rows, last = (row for row in csv.DictReader(file) if row["source"] == "clip.mp4")
+        assert process.returncode == 128 + stop and f"stopped here by {stop.name}" in last["error"]
+        assert 5 < len(rows) == len(list(read_frames(folder / "out/clip.mp4"))) < 1000
+    (folder / "clip.mp4").unlink()
+    again = run_firenb("detect", ".", "--out", "out", cwd=folder)
+    assert again.returncode == 0 and len(again.stdout.splitlines()) == 3
 
 
 def test_a_name_outside_the_terminals_encoding_is_escaped(folder):

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['detect']
 
-# %% ../../nbs/commands/detect.ipynb #895faf35
+# %% ../../nbs/commands/detect.ipynb #9c5cbd50
 import contextlib
 import json
-from collections.abc import Generator
+import signal
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -70,7 +71,36 @@ def _look_on_cluster(
     with Client(address, timeout=10) as client:
         yield from scan(files, model, client, confidence)
 
-# %% ../../nbs/commands/detect.ipynb #0adf9140
+# %% ../../nbs/commands/detect.ipynb #cced99fc
+@contextlib.contextmanager
+def _held_signals() -> Iterator[list[signal.Signals]]:
+    """A list that collects requests to stop. A signal that is ignored, as under `nohup`, stays so."""
+    received: list[signal.Signals] = []
+    stops = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    handlers = {each: handler for each in stops if (handler := signal.getsignal(each)) != signal.SIG_IGN}
+
+    def hold(number: int, frame: object) -> None:
+        received.append(signal.Signals(number))
+        signal.signal(number, handlers[received[-1]])
+
+    for each in handlers:
+        signal.signal(each, hold)
+    try:
+        yield received
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+
+# %% ../../nbs/commands/detect.ipynb #05ccddf6
+def _report(outcome: Result | MediaError, as_json: bool) -> None:
+    if isinstance(outcome, Result):
+        say(json.dumps(outcome.to_dict()) if as_json else _describe(outcome))
+        return
+    say(f"error: {outcome}", error=True)
+    if as_json:
+        say(json.dumps({"source": outcome.source, "error": outcome.cause}))
+
+# %% ../../nbs/commands/detect.ipynb #6fe7527e
 def detect(
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Pictures, videos, folders or glob patterns.")],
     model: Model = DEFAULT_MODEL,
@@ -91,6 +121,7 @@ def detect(
     with exit_on(1, OSError, FloatingPointError), contextlib.ExitStack() as stack:
         with exit_on(2, OSError, ValueError):
             predictor = load(model, threads=threads, tiles=tiles)
+            stops = stack.enter_context(_held_signals()) if out else []
             output = stack.enter_context(contextlib.closing(Output(out))) if out else None
         outcomes = (
             _look_on_cluster(files, predictor, confidence, cluster)
@@ -98,13 +129,13 @@ def detect(
             else _look(files, predictor, confidence, output)
         )
         for outcome in stack.enter_context(contextlib.closing(outcomes)):
-            if isinstance(outcome, Result):
-                say(json.dumps(outcome.to_dict()) if as_json else _describe(outcome))
-                continue
-            failed += 1
-            say(f"error: {outcome}", error=True)
-            if as_json:
-                say(json.dumps({"source": outcome.source, "error": outcome.cause}))
+            _report(outcome, as_json)
+            failed += isinstance(outcome, MediaError)
+            if output and stops:
+                stop = MediaError(outcome.source, f"stopped here by {stops[0].name}; the rest was not looked at")
+                output.fail(stop)
+                _report(stop, as_json)
+                raise typer.Exit(128 + stops[0])
     if failed:
         say(f"{failed} of {len(files)} could not be read", error=True)
         raise typer.Exit(1)

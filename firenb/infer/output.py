@@ -61,7 +61,7 @@ def earlier_outputs(folder: Path) -> set[Path]:
             names |= {row.get(column) for row in csv.DictReader(file) for column in ("output", "mask")}
     return {folder.resolve() / name for name in names if name}
 
-# %% ../../nbs/infer/output.ipynb #82d723dd
+# %% ../../nbs/infer/output.ipynb #22bd4df9
 class Output:
     """A folder that results are saved to. Close it when done."""
 
@@ -81,36 +81,37 @@ class Output:
             video = None
             for result in results:
                 source, mask = Path(str(result.source)), None
+                if result.time is None or video is None:
+                    path = self._claim(source.stem, ".jpg" if result.time is None else ".mp4")
+                if result.time is None and result.coarse_mask is not None:
+                    mask = self._claim(f"{path.stem}-mask", ".png")
+                # The row comes first, so that even a killed run's copies are known to the next one.
+                self._row(result.to_dict() | {"output": as_text(path.name), "mask": mask and as_text(mask.name)})
                 if result.time is None:
-                    path = self._claim(source.stem, ".jpg")
-                    mask = self._save_picture(result, source, path)
+                    self._save_picture(result, source, path, mask)
                 else:
                     if video is None:
-                        path = self._claim(source.stem, ".mp4")
                         video = stack.enter_context(contextlib.closing(VideoWriter(path, result.width, result.height)))
                     video.write(result.draw(), result.time)
-                self._row(result.to_dict() | {"output": as_text(path.name), "mask": mask and as_text(mask.name)})
                 yield result
 
     def fail(self, error: MediaError) -> None:
-        """Record a file that could not be read."""
+        """Record a file that could not be read, or not to its end."""
         self._row({"source": error.source, "error": error.cause})
 
     def close(self) -> None:
         self.file.close()
 
-    def _save_picture(self, result: Result, source: Path, path: Path) -> Path | None:
-        """Save the annotated picture, and give the path of its mask if it has one."""
+    def _save_picture(self, result: Result, source: Path, path: Path, mask_path: Path | None) -> None:
         shrunk = result.picture.pixels.shape[:2] != (result.height, result.width)
         Image.fromarray(result.draw(read_image(source).pixels if shrunk else None)).save(path, quality=90)
-        if (mask := result.mask) is None:
-            return None
-        Image.fromarray(mask.astype(np.uint8) * 255).save(file := self._claim(f"{path.stem}-mask", ".png"))
-        return file
+        if mask_path and (mask := result.mask) is not None:
+            Image.fromarray(mask.astype(np.uint8) * 255).save(mask_path)
 
     def _row(self, record: dict[str, Any]) -> None:
         boxes = None if record.get("boxes") is None else json.dumps(record["boxes"])
         self.table.writerow(record | {"source": as_text(record["source"]), "boxes": boxes})
+        self.file.flush()
 
     def _claim(self, stem: str, suffix: str) -> Path:
         """Create a file under the first free name."""
