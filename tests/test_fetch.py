@@ -17,9 +17,9 @@ from conftest import run_firenb, write_video
 from PIL import Image
 
 from firenb.corpus import archives, fetch
+from firenb.corpus.download import DownloadError, download
 from firenb.corpus.repositories import git
 from firenb.data.corpus import Corpus
-from firenb.data.download import DownloadError, download
 from firenb.data.labels import read_mask
 
 
