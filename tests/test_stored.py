@@ -67,3 +67,13 @@ def test_a_format_3_model_runs():
     result = firenb.load(ROOT / "tests/stored/format-3/model.onnx")(np.zeros((100, 100, 3), np.uint8))
     np.testing.assert_allclose(result.boxes, [[5, 0, 55, 50]], atol=1e-4)
     assert result.fire == pytest.approx(0.9) and result.mask[:, :50].all() and not result.mask[:, 50:].any()
+
+
+def test_a_format_4_model_runs():
+    """It takes any shape and always gives three boxes, against a threshold of 0.4. What is bright is flame."""
+    frame = np.zeros((90, 160, 3), np.uint8)
+    frame[:, :80] = 255
+    for size, shape in ((None, (192, 320)), (640, (352, 640))):
+        result = firenb.load(ROOT / "tests/stored/format-4/model.onnx", size=size)(frame)
+        assert result.scores.tolist() == pytest.approx([0.9, 0.45]) and "flames" not in vars(result)
+        assert result.flames.shape == shape and (result.mask == (frame[..., 0] > 0)).all()

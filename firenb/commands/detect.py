@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['detect']
 
-# %% ../../nbs/commands/detect.ipynb #9c5cbd50
+# %% ../../nbs/commands/detect.ipynb #3c92f2ab
 import contextlib
 import json
 import signal
@@ -17,7 +17,7 @@ import cv2
 import typer
 from typer import Argument, Option
 
-from .console import JsonFlag, Model, Threads, Tiles, exit_on, say
+from .console import JsonFlag, Model, Size, Threads, Tiles, exit_on, say
 from ..infer.output import Output, earlier_outputs
 from ..infer.predictor import DEFAULT_MODEL, Predictor, load
 from ..infer.result import Result
@@ -100,7 +100,7 @@ def _report(outcome: Result | MediaError, as_json: bool) -> None:
     if as_json:
         say(json.dumps({"source": outcome.source, "error": outcome.cause}))
 
-# %% ../../nbs/commands/detect.ipynb #6fe7527e
+# %% ../../nbs/commands/detect.ipynb #1dcf56ee
 def detect(
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Pictures, videos, folders or glob patterns.")],
     model: Model = DEFAULT_MODEL,
@@ -109,6 +109,7 @@ def detect(
     confidence: Annotated[float | None, Option(min=0, max=1, help="The least score of a box; verdicts stay.")] = None,
     threads: Threads = 1,
     tiles: Tiles = 1,
+    size: Size = None,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="A Dask scheduler, whose workers see the same files.")
     ] = None,
@@ -120,7 +121,7 @@ def detect(
     files, failed = _inputs(sources, out), 0
     with exit_on(1, OSError, FloatingPointError), contextlib.ExitStack() as stack:
         with exit_on(2, OSError, ValueError):
-            predictor = load(model, threads=threads, tiles=tiles)
+            predictor = load(model, threads=threads, tiles=tiles, size=size)
             stops = stack.enter_context(_held_signals()) if out else []
             output = stack.enter_context(contextlib.closing(Output(out))) if out else None
         outcomes = (

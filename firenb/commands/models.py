@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'evaluate', 'export']
 
-# %% ../../nbs/commands/models.ipynb #894fe787
+# %% ../../nbs/commands/models.ipynb #34f0da49
 import itertools
 import json
 import shutil
@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from .console import Data, JsonFlag, Model, Names, Threads, Tiles, exit_on, read_data, say
+from .console import Data, JsonFlag, Model, Names, Size, Threads, Tiles, exit_on, read_data, say
 from ..infer.predictor import DEFAULT_MODEL, load
 from ..media.files import replacing
 
@@ -47,7 +47,7 @@ def train(
         say(f"training {recipe.model} for {' and '.join(recipe.labels)}" + f", not {others}" * bool(others), error=True)
         say(str(runs.train(recipe, own_splits(dataset), out).folder))
 
-# %% ../../nbs/commands/models.ipynb #8c4dd2de
+# %% ../../nbs/commands/models.ipynb #39321b06
 def evaluate(
     path: Data,
     model: Model = DEFAULT_MODEL,
@@ -57,12 +57,13 @@ def evaluate(
     out: Annotated[Path | None, Option(help="A new folder; by default evaluation, evaluation-2, and so on.")] = None,
     threads: Threads = 1,
     tiles: Tiles = 1,
+    size: Size = None,
 ) -> None:
     """Score a model on labelled pictures, and save its curves and worst errors."""
     from firenb.report.review import Review
 
     with exit_on(2, OSError, ValueError):
-        predictor = load(model, threads=threads, tiles=tiles)
+        predictor = load(model, threads=threads, tiles=tiles, size=size)
         free = (Path("evaluation" + f"-{number}" * (number > 1)) for number in itertools.count(1))
         folder = out or next(each for each in free if not each.exists())
         if folder.exists() and any(folder.iterdir()):
@@ -79,7 +80,7 @@ def evaluate(
         say(json.dumps({"score": name} | row) if as_json else text)
     say(f"scored the {len(review.samples)} pictures of {split}; see {folder}", error=True)
 
-# %% ../../nbs/commands/models.ipynb #a64c44a2
+# %% ../../nbs/commands/models.ipynb #4afacf2d
 def export(
     model: Annotated[str, Argument(help="A run's folder, a shipped model's name, or the OnFire authors' weights.")],
     file: Annotated[Path, Argument(help="The ONNX file to make. It must not exist.")],
@@ -88,13 +89,14 @@ def export(
         Option(exists=True, file_okay=False, metavar="PICTURES", help="Quantise, for a folder of typical pictures."),
     ] = None,
     fp16: Annotated[bool, Option("--fp16", help="Halve the precision, for a GPU.")] = False,
+    fp32: Annotated[bool, Option("--fp32", help="Full precision, for a model that comes in int8.")] = False,
 ) -> None:
     """Save a model as one ONNX file, with its labels and thresholds."""
     with exit_on(2, OSError, ValueError):
         if file.exists():
             raise FileExistsError(f"{file} exists already")
-        if int8 and fp16:
-            raise ValueError("choose one of --int8 and --fp16")
+        if bool(int8) + fp16 + fp32 > 1:
+            raise ValueError("choose one of --int8, --fp16 and --fp32")
         if model.lower().endswith((".pt", ".pth")) and not (int8 or fp16):
             from firenb.export.authors import convert_authors
 
@@ -104,10 +106,10 @@ def export(
             from firenb.export.precision import to_int8
 
             to_int8(load(model), list_images(int8), file)
-        elif fp16:
-            from firenb.export.precision import to_float16
+        elif fp16 or fp32:
+            from firenb.export.precision import to_float16, to_float32
 
-            to_float16(load(model), file)
+            (to_float16 if fp16 else to_float32)(load(model), file)
         else:
             with replacing(file) as temporary:
                 shutil.copyfile(load(model).path, temporary)

@@ -54,13 +54,13 @@ def read_lists(folder: Path) -> list[Row]:
     clip = {"set": "clips", "source": "clips", "label_path": ""}
     return [row if "set" in row else row | clip | {"image_path": row["path"]} for row in rows]
 
-# %% ../../nbs/data/corpus.ipynb #51e392b2
+# %% ../../nbs/data/corpus.ipynb #9cfb8e84
 def _described(sample: Sample, row: Row) -> Sample:
     if "smoke" in row:  # the first corpus labels every class that its sets have
         present = {label: yes for label, yes in sample.present.items() if row[label]}
         boxes = sample.boxes and tuple(box for box in sample.boxes if box.label in present)
         sample = replace(sample, present=present, boxes=boxes)
-    return replace(sample, scene=row.get("scene"), source=row.get("source"))
+    return replace(sample, scene=row.get("scene"), source=row.get("source"), set_name=row.get("set"))
 
 # %% ../../nbs/data/corpus.ipynb #c419c866
 class Corpus:

@@ -27,7 +27,7 @@ class Box(NamedTuple):
     x2: float
     y2: float
 
-# %% ../../nbs/data/samples.ipynb #850702cc
+# %% ../../nbs/data/samples.ipynb #6c9f04b1
 @dataclass(frozen=True)
 class Sample:
     """A picture and what is known about it."""
@@ -38,6 +38,7 @@ class Sample:
     mask: Path | None = None
     scene: str | None = None  # pictures of one scene are not independent
     source: str | None = None
+    set_name: str | None = None  # in the corpus
 
 # %% ../../nbs/data/samples.ipynb #f6734bad
 class Splits(NamedTuple):

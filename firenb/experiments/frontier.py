@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PANELS', 'MARKS', 'NAMED', 'Entry', 'entries', 'frontier', 'plot_frontier']
 
-# %% ../../nbs/experiments/frontier.ipynb #6c8f38f7
+# %% ../../nbs/experiments/frontier.ipynb #407ef65d
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,6 +21,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from ..bench.inference import Judge, authors_pipeline, yolo_peers
 from ..bench.timing import race, thread_limit
+from ..data.samples import Splits
 from ..data.scenes import make_blaze
 from .ember import peer as ember_peer
 from .ember.tables import ember_runs
@@ -34,7 +35,7 @@ from ..report.results import score_columns
 from ..report.style import COLOURS, Plot, error_bars, style
 from ..train.runs import Run, export
 
-# %% ../../nbs/experiments/frontier.ipynb #be1be2b0
+# %% ../../nbs/experiments/frontier.ipynb #8492f3bb
 PANELS = {  # a column, its test set and score, and its axis label
     "mAP": ("boxes", "boxes/mAP", "boxes: mAP@0.5"),
     "verdict": ("boxes", "fire/balanced", "fire verdict: balanced accuracy"),
@@ -55,7 +56,7 @@ def _model(run: Run) -> Judge:
     with contextlib.suppress(FileNotFoundError):
         return run.model()
     with tempfile.TemporaryDirectory() as folder:
-        export(build(run.recipe.model, len(run.recipe.labels)), run.recipe, [], Path(folder))
+        export(build(run.recipe.model, len(run.recipe.labels)), run.recipe, Splits([], []), Path(folder))
         return load(folder)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_onnx', 'save_model']
 
-# %% ../../nbs/export/graph.ipynb #85e5f756
+# %% ../../nbs/export/graph.ipynb #2f93379f
 import copy
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..data.augment.batches import to_input
 from ..data.scenes import make_scene
+from .rewrites import defer_flames
 from ..infer.spec import METADATA_KEY, ModelSpec
 from ..media.files import replacing
 from ..models.network import Network
@@ -31,9 +32,10 @@ class _FromPixels(nn.Module):
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         return self.network.predict(image.permute(0, 3, 1, 2).float())
 
-# %% ../../nbs/export/graph.ipynb #dd88c8a9
-def to_onnx(network: Network, width: int, height: int) -> onnx.ModelProto:
-    """The graph of `network.predict`, from uint8 pixels."""
+# %% ../../nbs/export/graph.ipynb #81e90c89
+def to_onnx(network: Network, width: int, height: int, any_shape: bool = False) -> onnx.ModelProto:
+    """The graph of `network.predict`, from uint8 pixels of this size or, with `any_shape`, of any that it takes."""
+    free = {axis: network.stride * torch.export.Dim(name, min=2) for axis, name in ((1, "rows"), (2, "columns"))}
     network = copy.deepcopy(network).cpu().eval()
     module = _FromPixels(network).eval()
     image = torch.from_numpy(make_scene(3, max(width, height), True, True).pixels[None, :height, :width].copy())
@@ -41,7 +43,13 @@ def to_onnx(network: Network, width: int, height: int) -> onnx.ModelProto:
         names = list(outputs := module(image))
         torch.testing.assert_close(outputs, network.predict(to_input(image)), atol=2e-3, rtol=2e-3)
         program = torch.onnx.export(
-            module, (image,), input_names=["image"], output_names=names, opset_version=18, verbose=False
+            module,
+            (image,),
+            input_names=["image"],
+            output_names=names,
+            opset_version=18,
+            verbose=False,
+            dynamic_shapes=(free,) if any_shape else None,
         )
     assert program is not None
     model = program.model_proto
@@ -51,9 +59,11 @@ def to_onnx(network: Network, width: int, height: int) -> onnx.ModelProto:
         del part.metadata_props[:]
     return model
 
-# %% ../../nbs/export/graph.ipynb #782952fd
+# %% ../../nbs/export/graph.ipynb #4c7c9bc5
 def save_model(model: onnx.ModelProto, spec: ModelSpec, path: Path) -> Path:
     """Write the graph and its spec as one file."""
+    if model.graph.output[-1].name == "flames" and len(model.graph.input) == 1:
+        defer_flames(model)
     onnx.helper.set_model_props(model, {METADATA_KEY: spec.to_json()})
     with replacing(path) as file:
         file.write_bytes(model.SerializeToString())

@@ -24,17 +24,17 @@ from .result import Result
 from ..media.files import MediaError
 from ..media.images import IMAGE_SUFFIXES
 
-# %% ../../nbs/infer/cluster.ipynb #05d4e35c
+# %% ../../nbs/infer/cluster.ipynb #bf0e7feb
 Found = Path | MediaError  # as `find_media` gives them
 Outcome = tuple[list[Result], str | None]  # a file's results, and why it could not be read to its end
 
 
 @lru_cache(2)
-def _load(model: bytes, tiles: int) -> Predictor:
+def _load(model: bytes, tiles: int, size: int | None) -> Predictor:
     cv2.setNumThreads(1)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.onnx")).write_bytes(model)
-        return load(path, tiles=tiles)
+        return load(path, tiles=tiles, size=size)
 
 
 def _scan_file(model: Predictor, path: Path, confidence: float | None) -> Outcome:
@@ -42,14 +42,16 @@ def _scan_file(model: Predictor, path: Path, confidence: float | None) -> Outcom
     try:
         for result in model.stream(path, confidence):
             picture = result.picture._replace(pixels=nothing, whole=None)
-            results.append(replace(result, picture=picture, coarse_mask=None, flames=None, regions=None))
+            results.append(replace(result, picture=picture, find_flames=None, regions=None))
     except MediaError as error:
         return results, error.cause
     return results, None
 
 
-def _scan_files(model: bytes, tiles: int, paths: list[Path], confidence: float | None) -> list[Outcome]:
-    return [_scan_file(_load(model, tiles), path, confidence) for path in paths]
+def _scan_files(
+    model: bytes, tiles: int, size: int | None, paths: list[Path], confidence: float | None
+) -> list[Outcome]:
+    return [_scan_file(_load(model, tiles, size), path, confidence) for path in paths]
 
 # %% ../../nbs/infer/cluster.ipynb #3d91fa35
 def _tasks(files: Iterable[Found], size: int = 32) -> Iterator[list[Found]]:
@@ -61,7 +63,7 @@ def _tasks(files: Iterable[Found], size: int = 32) -> Iterator[list[Found]]:
             task = []
     yield task
 
-# %% ../../nbs/infer/cluster.ipynb #9d8e7401
+# %% ../../nbs/infer/cluster.ipynb #84adb257
 def scan(
     files: Iterable[Found], model: Predictor, client: Any, confidence: float | None = None
 ) -> Iterator[Result | MediaError]:
@@ -72,7 +74,8 @@ def scan(
 
     def submit(task: list[Found]) -> tuple[list[Found], Any]:
         paths = [found.absolute() for found in task if isinstance(found, Path)]
-        return task, client.submit(_scan_files, sent, model.tiles, paths, confidence, pure=False)
+        size = model.spec.width if model.spec.sizes else None
+        return task, client.submit(_scan_files, sent, model.tiles, size, paths, confidence, pure=False)
 
     submitted, waiting = map(submit, _tasks(files)), deque[tuple[list[Found], Any]]()
     while True:

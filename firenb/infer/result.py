@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['RECORD_KEYS', 'Result', 'interpret']
 
-# %% ../../nbs/infer/result.ipynb #9c7ee388
+# %% ../../nbs/infer/result.ipynb #b04fbfc9
 import io
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import cv2
@@ -29,7 +31,7 @@ def _stretch(mask: np.ndarray, width: int, height: int, smooth: bool = True) -> 
         return cv2.resize(mask.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
     return cv2.resize(mask * np.uint8(255), (width, height)) > 127
 
-# %% ../../nbs/infer/result.ipynb #0ac331cb
+# %% ../../nbs/infer/result.ipynb #033ca633
 @dataclass(eq=False, repr=False)
 class Result:
     """Verdicts, boxes and a flame mask for one picture, in the pixels of the upright input."""
@@ -40,12 +42,12 @@ class Result:
     boxes: np.ndarray | None = None  # N×4: x1, y1, x2, y2, best first
     scores: np.ndarray | None = None
     labels: list[str] | None = None
-    coarse_mask: np.ndarray | None = None  # at the network's resolution
+    find_flames: Callable[[], np.ndarray] | None = None  # called when a mask is first asked for
     source: str | None = None
     frame: int | None = None
     time: float | None = None  # seconds into a video
-    flames: np.ndarray | None = None  # each pixel's probability, from which `coarse_mask` is cut
-    regions: np.ndarray | None = None  # each pixel's superpixel, likewise at the network's resolution
+    mask_threshold: float = 0.5
+    regions: np.ndarray | None = None  # each pixel's superpixel, at the network's resolution
 
     @property
     def width(self) -> int:
@@ -71,6 +73,23 @@ class Result:
     def has_smoke(self) -> bool | None:
         return self.verdicts.get("smoke")
 
+    @cached_property
+    def flames(self) -> np.ndarray | None:
+        """Each pixel's probability of flame, at the network's resolution."""
+        return self.find_flames() if self.find_flames else None
+
+    @property
+    def coarse_mask(self) -> np.ndarray | None:
+        """The mask at the network's resolution. With no fire it is empty, and the network is not asked."""
+        if self.find_flames and not self.has_fire:
+            return np.zeros((1, 1) if self.regions is None else self.regions.shape, bool)
+        return None if self.flames is None else self.flames >= self.mask_threshold
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {
+            "find_flames": None if self.flames is None else self.flames.copy
+        }  # leaves the model behind
+
     @property
     def mask(self) -> np.ndarray | None:
         """H×W bool, true on flames."""
@@ -85,10 +104,11 @@ class Result:
         if (mask := self.mask_at(224, 224)) is None:
             raise ValueError("this model gives no mask to snap")
         segments = segment(resize(self.picture.pixels, 224, 224), regions)
-        return replace(self, coarse_mask=(region_means(mask, segments) > 0.5)[segments], regions=segments, flames=None)
+        whole = (region_means(mask, segments) > 0.5)[segments].astype(np.float32)
+        return replace(self, find_flames=whole.copy, mask_threshold=0.5, regions=segments)
 
     def box_chances(self) -> np.ndarray:
-        """The boxes' scores, scaled so that each label's best box has that label's probability."""
+        """The boxes' scores on the thresholds' scale. They differ from `scores` only for an Ember of format 3."""
         labels, chances = np.array(self.labels, str), np.array(self.scores, float)
         for label in set(self.labels or ()):
             chances[labels == label] *= self.probabilities[label] / max(chances[labels == label].max(), 1e-30)
@@ -139,7 +159,7 @@ def _box_cut(scores: np.ndarray, chance: float, bar: float) -> float:
     """The score at which a box's chance is `bar`. No box reaches it if the verdict itself does not."""
     return scores.max() * (bar / chance) if chance >= max(bar, 1e-30) else np.inf
 
-# %% ../../nbs/infer/result.ipynb #111d4c3c
+# %% ../../nbs/infer/result.ipynb #9f352b80
 def interpret(
     outputs: dict[str, np.ndarray],
     spec: ModelSpec,
@@ -154,9 +174,8 @@ def interpret(
         raise FloatingPointError(f"{spec.name} gave {chances}, which are not probabilities: the model is damaged")
     verdicts = [chance >= threshold for chance, threshold in zip(chances, spec.thresholds, strict=True)]
     result = Result(picture, *(dict(zip(spec.labels, values, strict=True)) for values in (chances, verdicts)))  # type: ignore[arg-type]
-    if (flames := outputs.get("flames")) is not None:
-        cut = spec.thresholds[0] if spec.mask_threshold is None else spec.mask_threshold
-        result.flames, result.coarse_mask = flames, (flames >= cut) & result.verdicts["fire"]
+    result.mask_threshold = spec.thresholds[0] if spec.mask_threshold is None else spec.mask_threshold
+    result.find_flames = outputs["flames"].copy if "flames" in outputs else None
     if by_label is not None:
         boxes = outputs["boxes"].clip(0, 1)
         bars = spec.thresholds if least is None else [least] * len(chances)

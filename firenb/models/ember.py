@@ -83,11 +83,11 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #995f7a51
+# %% ../../nbs/models/ember.ipynb #f4ebec5e
 class Ember(Network):
     """firenb's own network."""
 
-    task, vote, gain = "ember", 0.6, 4.0
+    task, vote = "ember", 0.6
     per_label = ("scores.", "scene.", "mix")  # the weights that have a row for each label
     mix: Tensor
     taught: Tensor
@@ -102,7 +102,7 @@ class Ember(Network):
         for name, bias in self.named_parameters():
             if name.startswith(("scores.", "flames.blend.1")) and name.endswith("bias"):
                 nn.init.constant_(bias, math.log(0.01))  # most places are empty
-        self.register_buffer("mix", torch.tensor([0.0, 1.0, 0.0]).repeat(classes, 1))  # scene, best cell, offset
+        self.register_buffer("mix", torch.tensor([0.0, 1.0, 0.0]).repeat(classes, 1))  # scene, cell, offset
         self.register_buffer("taught", torch.tensor([True, True]))  # boxes, flames
         self.gives = ["boxes", "flames"]
         self.register_load_state_dict_post_hook(Ember._read_taught)
@@ -124,9 +124,8 @@ class Ember(Network):
         return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (maps[1], wide))
 
     def evidence(self, raw: Raw) -> Tensor:
-        """B×L×3: what `mix` weighs."""
-        best = raw.scores.amax(1) if "boxes" in self.gives else torch.zeros_like(raw.scene)
-        return torch.stack([raw.scene, best, torch.ones_like(best)], -1)
+        """B×L: the logits that decide a verdict, before `mix` calibrates them."""
+        return raw.scores.amax(1) if "boxes" in self.gives else raw.scene
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         raw = self(images)
@@ -142,8 +141,12 @@ class Ember(Network):
     def adapt(self, samples: Sequence[Sample], size: int) -> None:
         self.taught[0], self.taught[1] = any(each.boxes for each in samples), any(each.mask for each in samples)
         self._read_taught()
+        self.choose_judge()
+
+    def choose_judge(self) -> None:
+        """Before training, leave the verdict to the cells alone if there are boxes, and otherwise to the scene."""
+        if bool(self.mix[:, 0].any()) == (by_cell := "boxes" in self.gives):
+            self.mix[:] = self.mix.new_tensor([not by_cell, by_cell, 0])
 
     def _read_taught(self, *_: object) -> None:
         self.gives = [name for name, taught in zip(("boxes", "flames"), self.taught, strict=True) if taught]
-        if "boxes" not in self.gives and not self.mix[:, 0].any():
-            self.mix[:] = self.mix.new_tensor([1, 0, 0])

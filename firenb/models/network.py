@@ -14,14 +14,13 @@ from torch import Tensor, nn
 
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #dc1c6df8
+# %% ../../nbs/models/network.ipynb #c192dad5
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
     task = "classify"
     stride = 32  # the input's sides must be multiples of this
-    vote: float | None = None  # this and the next as in the model file
-    gain = 1.0
+    vote: float | None = None  # as in the model file
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         """The outputs that `firenb.load` reads."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_mix', 'calibrate']
 
-# %% ../../nbs/train/calibration.ipynb #20b690f6
+# %% ../../nbs/train/calibration.ipynb #acad9118
 import copy
 from collections.abc import Sequence
 
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from scipy.optimize import minimize
 from scipy.special import expit
+from tqdm import tqdm
 
 from ..data.augment.batches import to_input
-from ..data.cache import cache_images
 from ..data.samples import Sample
+from ..infer.spec import ModelSpec
+from ..media.images import read_image, resize
 from ..models.ember import Ember
 
 # %% ../../nbs/train/calibration.ipynb #f34c563d
@@ -30,16 +32,23 @@ def fit_mix(evidence: np.ndarray, truth: np.ndarray, start: np.ndarray, pull: fl
 
     return minimize(cost, start, jac=True, bounds=[(0, None)] * (len(start) - 1) + [(None, None)]).x
 
-# %% ../../nbs/train/calibration.ipynb #c68f4ed8
+# %% ../../nbs/train/calibration.ipynb #591d8a3a
 @torch.no_grad()
-def calibrate(network: Ember, val: Sequence[Sample], labels: Sequence[str], size: int) -> None:
-    """Fit the network's `mix`, for each label that `val` shows both with and without."""
-    images = np.load(cache_images(val, size), "r")
+def calibrate(network: Ember, val: Sequence[Sample], spec: ModelSpec) -> None:
+    """Fit the network's `mix` on pictures as `spec` prepares them, for each label that `val` shows and lacks."""
     asked = copy.deepcopy(network).to(device := "cuda" if torch.cuda.is_available() else "cpu").eval()
-    batches = (to_input(torch.tensor(images[start : start + 16], device=device)) for start in range(0, len(val), 16))
-    evidence = torch.cat([asked.evidence(asked(batch)) for batch in batches]).double().cpu().numpy()
-    for index, label in enumerate(labels):
+
+    def look(sample: Sample) -> list[float]:
+        picture = read_image(sample.image, spec.width)
+        pixels = resize(picture.pixels, *spec.input_size(picture.width, picture.height))
+        return asked.evidence(asked(to_input(torch.tensor(pixels[None], device=device))))[0].tolist()
+
+    logits = np.array([look(sample) for sample in tqdm(val, "Calibrating", leave=False, delay=1)])
+    columns = [int("boxes" in network.gives), 2]
+    for index, label in enumerate(spec.labels):
         rows = [row for row, sample in enumerate(val) if label in sample.present]
         if len(set(truth := [val[row].present[label] for row in rows])) == 2:
-            start = network.mix[index].double().numpy()
-            network.mix[index] = torch.from_numpy(fit_mix(evidence[rows, index], np.array(truth), start))
+            evidence = np.column_stack([logits[rows, index], np.ones(len(rows))])
+            fitted = fit_mix(evidence, np.array(truth), network.mix[index, columns].double().numpy())
+            network.mix[index] = 0
+            network.mix[index, columns] = torch.from_numpy(fitted).float()

@@ -22,7 +22,7 @@ def _tuples(value: Any) -> Any:
         return {key: _tuples(each) for key, each in value.items()}
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
-# %% ../../nbs/train/recipe.ipynb #51d56172
+# %% ../../nbs/train/recipe.ipynb #eb170b99
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -56,6 +56,8 @@ class Recipe:
     peak: float | None = None  # the weight of Ember's loss on each picture's best cell
     mining: float | None = None  # the share of the negatives that an epoch draws, the hardest first
     repeats: tuple[tuple[str, int], ...] | None = None  # sources whose pictures are shown this often in a pass
+    budget: tuple[float, ...] | None = None  # for each label, the share of the corpus's `calm/val` that may alarm
+    int8: bool | None = None  # export in int8, with ranges from training pictures
 
     def __post_init__(self) -> None:
         if min(self.size, self.epochs, self.batch, len(self.labels), 1 if self.passes is None else self.passes) < 1:
