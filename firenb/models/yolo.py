@@ -23,7 +23,7 @@ from ..data.samples import Sample
 from .anchors import decode_boxes, fit_anchors
 from .network import Network
 
-# %% ../../nbs/models/yolo.ipynb #4080c001
+# %% ../../nbs/models/yolo.ipynb #61b5932b
 Block = Callable[[int, int], nn.Module]
 
 
@@ -34,8 +34,9 @@ class Row(NamedTuple):
     width: int
     blocks: dict[int, Block | None]
     joins: str | None = None
+    attends: bool = False  # whether this is the row of CBAM, in whose place `Yolo` can put other attention
 
-# %% ../../nbs/models/yolo.ipynb #7e076fb9
+# %% ../../nbs/models/yolo.ipynb #77d7dfea
 def _gbn(widen: float = 0.5, kernel: int = 3, stride: int = 1, se: int | None = 8) -> Block:
     return lambda inputs, outputs: GhostBottleneck(inputs, outputs, int(outputs * widen), kernel, stride, se, Ghost)
 
@@ -49,7 +50,7 @@ _deep_csp, _neck_csp = partial(CSP, depth=3), partial(CSP, residual=False)
 
 LAYOUT = (
     Row("stem", 32, {0: Focus, 1: FocusMod}),
-    Row("down2", 64, {0: _halve, 1: _ghost_halve, 2: partial(CBAM, stride=2)}),
+    Row("down2", 64, {0: _halve, 1: _ghost_halve, 2: partial(CBAM, stride=2)}, attends=True),
     Row("stage2", 64, {0: CSP, 1: _gbn(kernel=5), 3: _gbn(kernel=5, stride=2)}),
     Row("down3", 128, {0: _halve, 1: _ghost_halve}),
     Row("stage3", 128, {0: _deep_csp, 1: _gbn()}),
@@ -73,19 +74,27 @@ LAYOUT = (
 OUTPUTS = ("fine", "middle", "coarse")
 VARIANTS = ("yolov5s", "yolov5s-ghost", "yolov5s-ghost-cbam", "yolov5s-lightweight")
 
-# %% ../../nbs/models/yolo.ipynb #b988e496
+# %% ../../nbs/models/yolo.ipynb #35724420
 class Yolo(Network):
-    """The detector of `LAYOUT` after `step` of the paper's changes."""
+    """The detector of `LAYOUT` after `step` of the paper's changes.
+
+    `attention` makes a module from a number of channels. It takes the place of CBAM's two gates, after its convolution.
+    """
 
     task = "detect"
     anchors: Tensor
 
-    def __init__(self, step: int, classes: int = 2) -> None:
+    def __init__(self, step: int, classes: int = 2, attention: Callable[[int], nn.Module] | None = None) -> None:
         super().__init__()
+        if attention and step < 2:
+            raise ValueError(f"{VARIANTS[step]} has no attention to replace; steps 2 and 3 have")
         self.layers, self.joins = nn.ModuleDict(), {row.name: row.joins for row in LAYOUT if row.joins}
         widths, width = dict[str, int](), 3
         for row in LAYOUT:
-            if block := row.blocks[max(since for since in row.blocks if since <= step)]:
+            if attention and row.attends:
+                self.layers[row.name] = nn.Sequential(_halve(width, row.width), attention(row.width))
+                width = widths[row.name] = row.width
+            elif block := row.blocks[max(since for since in row.blocks if since <= step)]:
                 self.layers[row.name] = block(width + widths.get(row.joins or "", 0), row.width)
                 width = widths[row.name] = row.width
         self.heads = nn.ModuleList(nn.Conv2d(widths[name], 3 * (5 + classes), 1) for name in OUTPUTS)

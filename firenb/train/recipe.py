@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Recipe']
 
-# %% ../../nbs/train/recipe.ipynb #904c5035
+# %% ../../nbs/train/recipe.ipynb #4842be29
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from ..data.augment.settings import Augment
@@ -22,7 +22,7 @@ def _tuples(value: Any) -> Any:
         return {key: _tuples(each) for key, each in value.items()}
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
-# %% ../../nbs/train/recipe.ipynb #eb170b99
+# %% ../../nbs/train/recipe.ipynb #37fdb390
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -40,8 +40,9 @@ class Recipe:
     warmup: float = 0.05  # share of the steps in which the rate rises
     final_rate: float = 0.02  # share of the rate that is left at the last step
     average: float = 0.998  # the most that the moving average keeps of itself at a step; 0 for none
-    iou_power: float = 1.0  # Alpha-IoU's exponent on CIoU
+    iou_power: float = 1.0  # Alpha-IoU's exponent on the box loss
     augment: Augment = Augment()
+    box_loss: str | None = field(default=None, kw_only=True)  # iou, giou, diou or a registered name; by default ciou
     passes: int | None = None  # over the pictures in an epoch, where one is too short to be worth a validation
     pictures: int | None = None  # train on no more than this many
     regions: Regions | None = None  # learn to judge superpixels, not frames
