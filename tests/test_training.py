@@ -1,10 +1,14 @@
 import os
+import re
+import resource
 import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
+import lightning
 import pytest
 import timm
 import torch
@@ -13,9 +17,11 @@ from torchvision.models import shufflenet_v2_x0_5
 
 import firenb
 from firenb.data.augment.settings import Augment
+from firenb.data.cache import cache_images
 from firenb.data.regions import Regions
 from firenb.data.samples import Splits
 from firenb.experiments.profiles import PAPER
+from firenb.losses.iou import register_box_loss
 from firenb.train.fitting import fit
 from firenb.train.recipe import Recipe
 from firenb.train.runs import train
@@ -37,6 +43,11 @@ class Kill(lightning.Callback):
 
 fit(eval(sys.argv[1]), Corpus(sys.argv[2]).splits("boxes"), pathlib.Path(sys.argv[3]), callbacks=[Kill()])
 """
+
+
+@pytest.fixture
+def few(corpus):
+    return Splits(corpus.read("boxes", "train")[:16], [])
 
 
 def without_times(history):
@@ -136,3 +147,75 @@ def test_a_superpixel_model_learns_from_masks_and_finds_flames(corpus, tmp_path)
     scores = run.scores("masks", corpus.read("masks", "test"))["scores"]
     assert scores["mask/IoU"]["value"] > 0.5 and scores["regions/balanced"]["value"] > 0.8
     assert run.recipe == recipe and run.model().spec.window == 32
+
+
+class Terminate(lightning.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.current_epoch == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_terminated_run_exits_as_terminated_and_goes_on_later(few, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        fit(recipe := replace(CLASSIFIER, batch=8), few, tmp_path, callbacks=[Terminate()])
+    assert stop.value.code == 128 + signal.SIGTERM
+    (first_epoch,) = torch.load(tmp_path / "checkpoint.ckpt")["progress"][0]
+    assert fit(recipe, few, tmp_path).history[0]["epoch_s"] == first_epoch["epoch_s"]
+
+
+def test_a_failed_write_leaves_the_last_checkpoint(few, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillTheDisk(lightning.Callback):
+        def on_train_epoch_start(self, trainer, _):
+            if trainer.current_epoch == 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
+
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            fit(CLASSIFIER, few, tmp_path, callbacks=[FillTheDisk()])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.name for file in tmp_path.iterdir()] == ["checkpoint.ckpt"]
+    assert len(torch.load(tmp_path / "checkpoint.ckpt")["progress"][0]) == 1
+
+
+def test_a_damaged_checkpoint_is_named(few, tmp_path):
+    (tmp_path / "checkpoint.ckpt").touch()
+    with pytest.raises(ValueError, match="checkpoint.ckpt is damaged"):
+        fit(CLASSIFIER, few, tmp_path)
+
+
+def test_a_lone_process_trains_inside_a_slurm_job(few, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    assert len(fit(replace(CLASSIFIER, epochs=1), few, tmp_path).history) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_picture_cache_is_neither_mapped_nor_open_when_it_is_renamed(few):
+    rename, held = Path.replace, []
+
+    def spy(source, target):
+        files = [str(each.resolve()) for each in Path("/proc/self/fd").iterdir()]
+        held.append(source.name in "".join([Path("/proc/self/maps").read_text(), *files]))
+        return rename(source, target)
+
+    with mock.patch.object(Path, "replace", spy):
+        cache_images(few.train, 17)
+    assert held == [False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks GNU's OpenMP")
+@pytest.mark.parametrize(("policy", "spins"), [({}, False), ({"OMP_WAIT_POLICY": "ACTIVE"}, True)])
+def test_waiting_threads_sleep_unless_the_user_says_otherwise(policy, spins):
+    inherited = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    settings = inherited | policy | {"OMP_DISPLAY_ENV": "verbose"}
+    ran = subprocess.run([sys.executable, "-c", "import firenb.losses.iou"], env=settings, capture_output=True)
+    assert (int(re.search(rb"GOMP_SPINCOUNT = '(\d+)'", ran.stderr)[1]) > 0) == spins
+
+
+def test_each_box_loss_trains_differently(few, tmp_path):
+    register_box_loss("corners", lambda boxes, truth: (boxes - truth).abs().mean(-1))
+    recipes = [replace(DETECTOR, size=64, epochs=1, box_loss=kind) for kind in (None, "ciou", "giou", "corners")]
+    default, *losses = (fit(each, few, tmp_path / each.key).history[0]["loss/box"] for each in recipes)
+    assert default == losses[0] and len(set(losses)) == 3

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['cache_images']
 
-# %% ../../nbs/data/cache.ipynb #6b5739c5
+# %% ../../nbs/data/cache.ipynb #c37906ed
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,19 +19,20 @@ from .samples import Sample, fingerprint
 from ..media.files import replacing
 from ..media.images import read_image, resize
 
-# %% ../../nbs/data/cache.ipynb #47a1b26e
+# %% ../../nbs/data/cache.ipynb #f5f15efc
 def cache_images(samples: Sequence[Sample], size: int) -> Path:
     """The path of a `.npy` file of the pictures stretched to N×size×size×3, made if it is not there."""
-    path = cache_folder() / "images" / f"{fingerprint(samples)}-{size}.npy"
+
+    def decode(sample: Sample) -> bytes:
+        return resize(read_image(sample.image, size).pixels, size, size).tobytes()
+
+    decoder = zlib.crc32(b"".join(map(decode, samples[:2])))  # so that a change in the decoding is not hidden
+    path = cache_folder() / "images" / f"{fingerprint(samples)}-{size}-{decoder:08x}.npy"
     if path.exists():
         return path
-    with replacing(path) as temporary, ThreadPoolExecutor(4) as pool:
-        images = np.lib.format.open_memmap(temporary, "w+", np.uint8, (len(samples), size, size, 3))
-
-        def decode(index: int) -> None:
-            images[index] = resize(read_image(samples[index].image, size).pixels, size, size)
-
-        for _ in tqdm(pool.map(decode, range(len(samples))), "Decoding", len(samples), leave=False, delay=1):
-            pass
-        images.flush()
+    # Written, not mapped: Windows refuses to rename a mapped file, and a full disk kills a process that fills one.
+    with replacing(path) as temporary, temporary.open("wb") as file, ThreadPoolExecutor(4) as pool:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (len(samples), size, size, 3)}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(tqdm(pool.map(decode, samples), "Decoding", len(samples), leave=False, delay=1))
     return path

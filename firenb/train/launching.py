@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Launch', 'launch']
 
-# %% ../../nbs/train/launching.ipynb #90966ff0
+# %% ../../nbs/train/launching.ipynb #0660c4ee
 import os
 from typing import Any, NamedTuple
 
 import torch
+from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment, TorchElasticEnvironment
 
-# %% ../../nbs/train/launching.ipynb #b4596af5
+# %% ../../nbs/train/launching.ipynb #7fe34757
 class Launch(NamedTuple):
     """This process's place among those that train one run."""
 
@@ -23,6 +24,10 @@ class Launch(NamedTuple):
         """What Lightning needs to know. Frozen layers and untaught heads get no gradient."""
         strategy = "ddp_find_unused_parameters_true" if self.processes > 1 else "auto"
         return {"devices": self.here, "num_nodes": self.processes // self.here, "strategy": strategy}
+
+    def environment(self) -> ClusterEnvironment:
+        """Left to guess, Lightning would take a lone process in a SLURM or MPI job for one of several."""
+        return TorchElasticEnvironment() if self.processes > 1 else LightningEnvironment()
 
     def meet(self) -> None:
         """Wait until all have come this far."""
