@@ -13,8 +13,24 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_a_missing_label_file_is_no_negative(folder):
+def test_a_missing_label_file_is_a_negative_unless_labels_look_lost(folder):
     with pytest.raises(LabelError, match="a.jpg: there is no .*a.txt"):
+        read_yolo(folder, ["fire"])
+    Image.new("RGB", (200, 100)).save(folder / "images/b.jpg")
+    (folder / "labels/b.txt").write_text("0 .5 .5 .2 .2\n" * 2)
+    found = [(each.present, len(each.boxes)) for each in read_yolo(folder, ["Flame"])]
+    assert found == [({"fire": False}, 0), ({"fire": True}, 1)]
+    with pytest.raises(LabelError, match="a.jpg: there is no .*a.txt"):
+        read_yolo(folder, ["fire"], verbatim=True)
+    (folder / "labels/a.jpg.txt").write_text("0 .5 .5 .2 .2")
+    with pytest.raises(LabelError, match="a.jpg.txt has no picture"):
+        read_yolo(folder, ["fire"])
+
+
+def test_two_pictures_may_not_share_a_label(folder):
+    Image.new("RGB", (200, 100)).save(folder / "images/a.png")
+    (folder / "labels/a.txt").touch()
+    with pytest.raises(LabelError, match="shares .*a.txt"):
         read_yolo(folder, ["fire"])
 
 

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 # %% ../../nbs/commands/console.ipynb #329c1aae
 Model = Annotated[str, Option(help="A shipped model's name, a run's folder, or an ONNX file.")]
 Data = Annotated[Path, Argument(metavar="DATA", help="A dataset's folder, data.yaml, COCO file or split file.")]
-Names = Annotated[str | None, Option(help="What YOLO's class ids mean, in order, such as smoke,fire.")]
+Names = Annotated[
+    str | None,
+    Option(help="What YOLO's ids mean, as in smoke,fire; or any format's classes, as in blaze=fire,fog=other."),
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 Threads = Annotated[int, Option(min=1, help="Threads for the network.")]
 Size = Annotated[int | None, Option(help="The longest side that Ember sees, from 160 to 640.")]
@@ -46,9 +49,9 @@ def exit_on(status: int, *errors: type[Exception]) -> Iterator[None]:
         say(f"error: {error}", error=True, lines=True)
         raise typer.Exit(status) from error
 
-# %% ../../nbs/commands/console.ipynb #414d4b63
-def read_data(path: Path, names: str | None) -> "Dataset":
+# %% ../../nbs/commands/console.ipynb #afcdc85c
+def read_data(path: Path, names: str | None, pool: bool = False) -> "Dataset":
     """The dataset that a command's DATA and `--names` describe."""
     from firenb.data.datasets import read_dataset
 
-    return read_dataset(path, names.split(",") if names else None)
+    return read_dataset(path, names.split(",") if names else None, pool)

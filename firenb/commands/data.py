@@ -49,7 +49,7 @@ def fetch(
         raise typer.Exit(1)
     say(str(folder))
 
-# %% ../../nbs/commands/data.ipynb #84db4653
+# %% ../../nbs/commands/data.ipynb #4eb22feb
 def check(path: Data, names: Names = None, as_json: JsonFlag = False) -> None:
     """Count a dataset, and list its bad labels, unreadable pictures and near-duplicates across splits."""
     from firenb.data.splitting import check_dataset
@@ -61,7 +61,8 @@ def check(path: Data, names: Names = None, as_json: JsonFlag = False) -> None:
         duplicates = [
             dict(zip(("split", "source", "other_split", "other"), map(str, each), strict=True)) for each in leaks
         ]
-        say(json.dumps({"counts": dataset.counts(), "problems": dataset.problems, "duplicates": duplicates}))
+        found = {"counts": dataset.counts(), "problems": dataset.problems, "duplicates": duplicates}
+        say(json.dumps(found | {"classes": dataset.classes, "notes": dataset.notes}))
     else:
         for line in (
             *dataset.problems,
@@ -72,7 +73,7 @@ def check(path: Data, names: Names = None, as_json: JsonFlag = False) -> None:
     if dataset.problems or leaks:
         raise typer.Exit(1)
 
-# %% ../../nbs/commands/data.ipynb #5cf9633f
+# %% ../../nbs/commands/data.ipynb #925a5124
 def split(
     path: Data,
     file: Annotated[Path, Argument(help="The split file to make. It must not exist.")] = Path("split.json"),
@@ -89,7 +90,7 @@ def split(
             f"{file} exists already" if file.exists() else "val and test leave nothing to train on"
         )
     with exit_on(1, OSError, ValueError):
-        dataset = read_data(path, names).whole()
+        dataset = read_data(path, names, pool=True).whole()
         dataset.splits = split_by_scene(dataset.samples, {"train": 1 - val - test, "val": val, "test": test}, seed)
         write_split(file, dataset)
     say(str(dataset), error=True, lines=True)

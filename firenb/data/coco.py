@@ -5,17 +5,22 @@
 # %% auto #0
 __all__ = ['CocoEntry', 'read_coco']
 
-# %% ../../nbs/data/coco.ipynb #aeddbc23
+# %% ../../nbs/data/coco.ipynb #dfb10a28
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .labels import LabelError, blame, boxed, make_box, stated_size
+from .labels import LabelError, blame, boxed, is_set, pixel_box, stated_size
 from .samples import Sample
 
-# %% ../../nbs/data/coco.ipynb #73bf89b3
+# %% ../../nbs/data/coco.ipynb #c52a82cb
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, int | float | str)
+
+
 class CocoEntry(NamedTuple):
     """What a COCO file says of one picture."""
 
@@ -24,20 +29,20 @@ class CocoEntry(NamedTuple):
     size: tuple[float, float]
     boxes: list[tuple[str, Any]]  # label and `bbox`
     labels: Iterable[str]
+    crowds: list[int]  # the places in `boxes` of those marked `iscrowd`
 
     def sample(self, image: Path) -> Sample:
         """The labelled picture, given where it lies."""
         with blame(f"{self.file}, picture {self.name}"):
-            width, height = stated_size(image, *self.size)
-            boxes = []
+            size, boxes = stated_size(image, *self.size), []
             for label, numbers in self.boxes:
-                if not isinstance(numbers, list) or len(numbers) != 4 or None in numbers:
+                if not isinstance(numbers, list) or len(numbers) != 4 or not all(map(_is_scalar, numbers)):
                     raise ValueError(f"a bbox is x, y, width and height, not {numbers}")
                 x, y, across, down = map(float, numbers)
-                boxes.append(make_box(label, [x / width, y / height, (x + across) / width, (y + down) / height]))
-        return boxed(image, boxes, self.labels)
+                boxes.append(pixel_box(label, [x, y, x + across, y + down], size))
+        return replace(boxed(image, boxes, self.labels), crowds=tuple(boxes[index] for index in self.crowds))
 
-# %% ../../nbs/data/coco.ipynb #7051a6c9
+# %% ../../nbs/data/coco.ipynb #48ae1ed9
 def read_coco(file: Path) -> list[CocoEntry]:
     """The entries of a COCO file, and none for a JSON file of another kind."""
     with blame(file):
@@ -47,6 +52,7 @@ def read_coco(file: Path) -> list[CocoEntry]:
     try:
         names = {str(each["id"]): each["name"].strip().lower() for each in coco["categories"]}
         pictures, boxes = {str(each["id"]): each for each in coco["images"]}, defaultdict(list)
+        crowds = defaultdict(list)
         if len(pictures) < len(coco["images"]):
             raise ValueError("two pictures have the same id")
         if not all(name and name.isprintable() for name in names.values()):
@@ -55,10 +61,12 @@ def read_coco(file: Path) -> list[CocoEntry]:
             picture, label = str(each["image_id"]), str(each["category_id"])
             if picture not in pictures or label not in names:
                 raise ValueError(f"annotation {number}: its picture {picture} or class {label} is not listed")
+            if is_set(each.get("iscrowd")):
+                crowds[picture].append(len(boxes[picture]))
             boxes[picture].append((names[label], each.get("bbox")))
         sizes = {key: (float(each.get("width") or 0), float(each.get("height") or 0)) for key, each in pictures.items()}
         return [
-            CocoEntry(file, each["file_name"].replace("\\", "/"), sizes[key], boxes[key], names.values())
+            CocoEntry(file, each["file_name"].replace("\\", "/"), sizes[key], boxes[key], names.values(), crowds[key])
             for key, each in pictures.items()
         ]
     except (KeyError, TypeError, AttributeError, ValueError) as error:

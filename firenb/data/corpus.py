@@ -18,20 +18,24 @@ from .labels import list_images, read_class_folders, read_masks, read_voc, read_
 from .places import data_folder
 from .samples import LABELS, Sample, Splits
 
-# %% ../../nbs/data/corpus.ipynb #5e259e61
+# %% ../../nbs/data/corpus.ipynb #195aff74
+def _read_boxes(folder: Path) -> list[Sample]:
+    return read_yolo(folder, LABELS, verbatim=True)  # stored runs hold a fingerprint of every row
+
+
 def _read_negatives(folder: Path) -> list[Sample]:
     return [Sample(image, dict.fromkeys(LABELS, False), ()) for image in list_images(folder / "images")]
 
 
 SPLITS = ("train", "val", "test")
 READERS: dict[str, Callable[[Path], list[Sample]]] = {
-    "boxes": partial(read_yolo, names=LABELS),
+    "boxes": _read_boxes,
     "masks": read_masks,
     "photos": read_class_folders,
     "skies": _read_negatives,
     "lookout": partial(read_voc, labels=["smoke"]),
-    "fires": partial(read_yolo, names=LABELS),
-    "plumes": partial(read_yolo, names=LABELS),
+    "fires": _read_boxes,
+    "plumes": _read_boxes,
     "calm": _read_negatives,
     "clips": _read_negatives,  # frames of the clips with no fire or smoke, in a folder for each clip
 }

@@ -39,6 +39,8 @@ class Sample:
     scene: str | None = None  # pictures of one scene are not independent
     source: str | None = None
     set_name: str | None = None  # in the corpus
+    crowds: tuple[Box, ...] = ()  # those of `boxes` that COCO marks `iscrowd`: trained on, but not scored
+    difficult: tuple[Box, ...] = ()  # likewise, those that VOC marks `difficult`
 
 # %% ../../nbs/data/samples.ipynb #f6734bad
 class Splits(NamedTuple):
@@ -53,7 +55,7 @@ def thin(samples: Sequence[Sample], count: int | None) -> list[Sample]:
     ranked = sorted(range(len(samples)), key=lambda index: hashlib.sha256(b"%d" % index).digest())
     return [samples[index] for index in sorted(ranked[:count])]
 
-# %% ../../nbs/data/samples.ipynb #e09a2fd3
+# %% ../../nbs/data/samples.ipynb #62b6f435
 def fingerprint(*groups: Sequence[Sample]) -> str:
     """A hash of the files and labels in each group of samples, in order."""
     digest = hashlib.sha256()
@@ -62,6 +64,8 @@ def fingerprint(*groups: Sequence[Sample]) -> str:
         for sample in samples:
             boxes = sample.boxes and [(box.label, *(f"{value:.6f}" for value in box[1:])) for box in sample.boxes]
             digest.update(repr((sorted(sample.present.items()), boxes)).encode())
+            if sample.crowds or sample.difficult:
+                digest.update(repr((sample.crowds, sample.difficult)).encode())
             for path in filter(None, (sample.image, sample.mask)):
                 with open_file(path) as file:
                     digest.update(file.read())

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['RECALLS', 'Matched', 'match', 'precision_curve', 'box_scores']
 
-# %% ../../nbs/measure/detections.ipynb #3ccd1f9c
+# %% ../../nbs/measure/detections.ipynb #afebf3b6
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..infer.boxes import MAX_BOXES, pairwise_iou
+from ..infer.boxes import MAX_BOXES, areas, pairwise_iou, shared_areas
 
 # %% ../../nbs/measure/detections.ipynb #308b0607
 class Matched(NamedTuple):
@@ -22,7 +22,7 @@ class Matched(NamedTuple):
     hits: np.ndarray  # whether it found a true box
     truths: np.ndarray  # for each picture, its number of true boxes
 
-# %% ../../nbs/measure/detections.ipynb #144623bd
+# %% ../../nbs/measure/detections.ipynb #184d7260
 def _hits(found: np.ndarray, truth: np.ndarray, overlap: float) -> np.ndarray:
     hits, overlaps = np.zeros(len(found), bool), pairwise_iou(found[:, :4], truth)
     for index in np.flatnonzero((overlaps >= overlap).any(1)):
@@ -31,13 +31,30 @@ def _hits(found: np.ndarray, truth: np.ndarray, overlap: float) -> np.ndarray:
     return hits
 
 
-def match(found: Sequence[np.ndarray], truths: Sequence[np.ndarray], overlap: float = 0.5) -> Matched:
-    """Match each picture's detections (N×5: corners and score) to its true boxes (M×4)."""
-    found = [each[np.argsort(-each[:, 4], kind="stable")[:MAX_BOXES]] for each in found]
-    hits = np.concatenate([_hits(each, truth, overlap) for each, truth in zip(found, truths, strict=True)])
-    pictures = np.repeat(np.arange(len(found)), [len(each) for each in found])
-    order = np.argsort(-np.concatenate(found)[:, 4], kind="stable")
-    return Matched(pictures[order], hits[order], np.array([len(truth) for truth in truths]))
+def _excused(found: np.ndarray, crowds: np.ndarray, difficult: np.ndarray, overlap: float) -> np.ndarray:
+    """Which detections lie in a crowd, or match a difficult box. Any number may."""
+    inside = shared_areas(found[:, :4], crowds) / np.maximum(areas(found[:, :4]), 1e-12)[:, None]
+    return (np.hstack([inside, pairwise_iou(found[:, :4], difficult)]) >= overlap).any(1)
+
+# %% ../../nbs/measure/detections.ipynb #2c43a6e5
+def match(
+    found: Sequence[np.ndarray],
+    truths: Sequence[np.ndarray],
+    crowds: Sequence[np.ndarray] | None = None,
+    difficult: Sequence[np.ndarray] | None = None,
+    overlap: float = 0.5,
+) -> Matched:
+    """Match each picture's detections (N×5: corners and score) to its true boxes (M×4), beside unscored ones."""
+    none, scores, hits = [np.empty((0, 4))] * len(found), [], []
+    for each, truth, crowd, hard in zip(found, truths, crowds or none, difficult or none, strict=True):
+        each = each[np.argsort(-each[:, 4], kind="stable")[:MAX_BOXES]]
+        hit = _hits(each, truth, overlap)
+        counted = hit | ~_excused(each, crowd, hard, overlap)
+        scores.append(each[counted, 4])
+        hits.append(hit[counted])
+    pictures = np.repeat(np.arange(len(found)), [len(each) for each in hits])
+    order = np.argsort(-np.concatenate(scores), kind="stable")
+    return Matched(pictures[order], np.concatenate(hits)[order], np.array([len(truth) for truth in truths]))
 
 # %% ../../nbs/measure/detections.ipynb #8a07d792
 RECALLS = np.linspace(0, 1, 101)
