@@ -74,6 +74,14 @@ def test_bad_models_are_named(tmp_path):
         firenb.load(providers=["Abacus"])
 
 
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("provider", ["CANNExecutionProvider", ("CANNExecutionProvider", {})], ids=["name", "options"])
+def test_a_provider_that_is_listed_but_does_not_load_is_an_error(monkeypatch, provider):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CANNExecutionProvider"])
+    with pytest.raises(ValueError, match="could not start CANN"):
+        firenb.load(providers=[provider])
+
+
 @pytest.mark.parametrize("rotation", [0, 90])
 def test_a_large_video_is_scaled_in_the_decoder_and_still_drawn_whole(rotation, tmp_path):
     upright, model = cv2.resize(make_blaze(3, 512).pixels, (1080, 1920) if rotation else (1920, 1080)), firenb.load()

@@ -69,7 +69,9 @@ def evaluate(
         if folder.exists() and any(folder.iterdir()):
             raise FileExistsError(f"{folder} is not empty")
     with exit_on(1, OSError, ValueError, FloatingPointError):
-        splits = read_data(path, names).whole().splits
+        dataset = read_data(path, names).whole()
+        say(str(dataset), error=True, lines=True)
+        splits = dataset.splits
         split = split or next(name for name in ("test", "val", "all", "train") if name in splits)
         if split not in splits:
             raise typer.BadParameter(f"there is no split {split!r}; choose from {', '.join(splits)}")

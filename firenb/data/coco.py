@@ -42,7 +42,7 @@ class CocoEntry(NamedTuple):
                 boxes.append(pixel_box(label, [x, y, x + across, y + down], size))
         return replace(boxed(image, boxes, self.labels), crowds=tuple(boxes[index] for index in self.crowds))
 
-# %% ../../nbs/data/coco.ipynb #48ae1ed9
+# %% ../../nbs/data/coco.ipynb #db349544
 def read_coco(file: Path) -> list[CocoEntry]:
     """The entries of a COCO file, and none for a JSON file of another kind."""
     with blame(file):
@@ -51,8 +51,8 @@ def read_coco(file: Path) -> list[CocoEntry]:
         return []
     try:
         names = {str(each["id"]): each["name"].strip().lower() for each in coco["categories"]}
-        pictures, boxes = {str(each["id"]): each for each in coco["images"]}, defaultdict(list)
-        crowds = defaultdict(list)
+        pictures = {str(each["id"]): each for each in coco["images"]}
+        boxes, crowds = defaultdict[str, list[tuple[str, Any]]](list), defaultdict(list)
         if len(pictures) < len(coco["images"]):
             raise ValueError("two pictures have the same id")
         if not all(name and name.isprintable() for name in names.values()):

@@ -148,7 +148,7 @@ def _read_folder(path: Path, given: Sequence[str] | None, pool: bool, only: Sequ
         dataset.notes.append(f"videos, left out: {len(videos)}")
     return replace(dataset, classes=names.taken)
 
-# %% ../../nbs/data/datasets.ipynb #e3be9ebe
+# %% ../../nbs/data/datasets.ipynb #ecbdbdef
 SPLIT_FORMAT = 2  # in 1, `names` has no entries such as `blaze=fire`
 
 
@@ -168,7 +168,8 @@ def _read_split(path: Path, record: dict[str, Any], names: Sequence[str] | None)
         raise LabelError(f"{path}: its dataset is no longer at {origin}")
     given = [*(name for name in stored if "=" in name or all("=" in each for each in names or ())), *(names or ())]
     source = _read_folder(origin, given or None, True, [image for *_, image in listed])
-    found, dataset, homes = {each.image: each for each in source.samples}, replace(source, splits={}), {}
+    found, dataset = {each.image: each for each in source.samples}, replace(source, splits={})
+    homes = dict[Path, str]()
     for split, scene, image in listed:
         if homes.setdefault(image, split) != split:
             dataset.problems.append(f"{path}: {image} is in both {homes[image]} and {split}")

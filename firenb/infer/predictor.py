@@ -52,24 +52,29 @@ def find_model(model: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"there is no model at {path}; the shipped models are {', '.join(shipped)}")
     return path
 
-# %% ../../nbs/infer/predictor.ipynb #a1eee167
+# %% ../../nbs/infer/predictor.ipynb #e00d734e
 def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | None = None) -> Any:
-    """An ONNX Runtime session. A provider that is not installed is an error, not a silent fall back to the CPU."""
+    """An ONNX Runtime session. A provider that is missing or fails is an error, not a fall back to the CPU."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()  # in case the program imported it before firenb
     providers = list(providers or ["CPUExecutionProvider"])
     available = onnxruntime.get_available_providers()
-    if missing := [each for each in providers if (each if isinstance(each, str) else each[0]) not in available]:
+    names = [each if isinstance(each, str) else each[0] for each in providers]
+    if missing := [name for name in names if name not in available]:
         raise ValueError(f"ONNX Runtime lacks the provider {missing[0]}; it has {', '.join(available)}")
     if threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     try:
-        return onnxruntime.InferenceSession(path.read_bytes(), options, providers=providers)
+        session = onnxruntime.InferenceSession(path.read_bytes(), options, providers=providers)
     except Exception as error:  # its errors share no narrower base
         raise ValueError(f"{path} is not an ONNX model that can be run: {error}") from error
+    if failed := [name for name in names if name not in session.get_providers()]:
+        raise ValueError(f"ONNX Runtime could not start {failed[0]}; check its driver and libraries")
+    session.disable_fallback()  # or a failure in a later run would switch to the CPU
+    return session
 
 # %% ../../nbs/infer/predictor.ipynb #e630673c
 class Predictor:

@@ -22,7 +22,7 @@ class Matched(NamedTuple):
     hits: np.ndarray  # whether it found a true box
     truths: np.ndarray  # for each picture, its number of true boxes
 
-# %% ../../nbs/measure/detections.ipynb #184d7260
+# %% ../../nbs/measure/detections.ipynb #1013fd8b
 def _hits(found: np.ndarray, truth: np.ndarray, overlap: float) -> np.ndarray:
     hits, overlaps = np.zeros(len(found), bool), pairwise_iou(found[:, :4], truth)
     for index in np.flatnonzero((overlaps >= overlap).any(1)):
@@ -34,7 +34,7 @@ def _hits(found: np.ndarray, truth: np.ndarray, overlap: float) -> np.ndarray:
 def _excused(found: np.ndarray, crowds: np.ndarray, difficult: np.ndarray, overlap: float) -> np.ndarray:
     """Which detections lie in a crowd, or match a difficult box. Any number may."""
     inside = shared_areas(found[:, :4], crowds) / np.maximum(areas(found[:, :4]), 1e-12)[:, None]
-    return (np.hstack([inside, pairwise_iou(found[:, :4], difficult)]) >= overlap).any(1)
+    return np.hstack([inside, pairwise_iou(found[:, :4], difficult)]).max(1, initial=0) >= overlap
 
 # %% ../../nbs/measure/detections.ipynb #2c43a6e5
 def match(

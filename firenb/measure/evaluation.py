@@ -24,17 +24,19 @@ from .detections import box_scores, match, precision_curve
 from .intervals import bootstrap
 from .verdicts import best_threshold, ratio, verdict_scores
 
-# %% ../../nbs/measure/evaluation.ipynb #d2163864
+# %% ../../nbs/measure/evaluation.ipynb #c832c76c
 LOWEST_SCORE = 0.001  # AP needs the whole curve, so boxes are kept down to here
 
 
-def _boxes(result: Result, sample: Sample, label: str) -> tuple[np.ndarray, np.ndarray]:
-    """The detections and true boxes of one label, as fractions; none where either side cannot tell."""
+def _boxes(result: Result, sample: Sample, label: str) -> tuple[np.ndarray, ...]:
+    """What `match` takes for one label, as fractions; nothing where either side cannot tell."""
     if result.boxes is None or result.scores is None or sample.boxes is None or label not in sample.present:
-        return np.empty((0, 5)), np.empty((0, 4))
+        return np.empty((0, 5)), *np.empty((3, 0, 4))
     found = np.column_stack([result.boxes / ([result.width, result.height] * 2), result.scores])
-    truth = np.reshape([box[1:] for box in sample.boxes if box.label == label], (-1, 4))
-    return found[np.array(result.labels, str) == label], truth
+    scored = [box for box in sample.boxes if box not in sample.crowds + sample.difficult]
+    kinds = (scored, sample.crowds, sample.difficult)
+    truths = [np.reshape([box[1:] for box in kind if box.label == label], (-1, 4)) for kind in kinds]
+    return found[np.array(result.labels, str) == label], *truths
 
 
 LEVELS = 100  # the steps in which a mask's threshold is chosen

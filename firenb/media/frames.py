@@ -100,13 +100,13 @@ def _first_in_slot(rate: float | None) -> Callable[[float], bool]:
 
     return is_first
 
-# %% ../../nbs/media/frames.ipynb #f4bd22df
+# %% ../../nbs/media/frames.ipynb #deb9e4aa
 def _display(frame: Any) -> tuple[bool, int, int]:
     """Whether to swap a frame's axes, and then the direction of its rows and of its columns."""
     from av.sidedata.sidedata import SideDataContainer
 
     # `frame.side_data` would tie the frame into a cycle, and keep its pixels until the next garbage collection.
-    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:  # type: ignore[call-arg]
         return False, 1, 1
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     down, across = (b, c) if (swapped := abs(b) > abs(a)) else (d, a)
