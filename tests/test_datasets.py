@@ -325,8 +325,10 @@ def test_pose_rows_are_boxes(tmp_path, points, shape):
     described(tmp_path, "")
     put(tmp_path / "train/labels/a.txt", f"1 .5 .25 .5 .5 {points}")
     put(tmp_path / "val/labels/c.txt", f"0 .25 .5 .5 .5 {points.replace('.1', '.4').replace('.6', '.4')}")
+    put(tmp_path / "train/labels/b.txt", f"1 .55 .2 .2 .2 {points}")
     with pytest.raises(LabelError, match=re.escape(f"kpt_shape: {shape}")):
         read_dataset(tmp_path)
+    put(tmp_path / "train/labels/b.txt", "")
     put(tmp_path / "data.yaml", f"names: [smoke, fire]\nkpt_shape: {shape}")
     assert_truth(read_dataset(tmp_path))
 

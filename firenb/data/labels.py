@@ -141,7 +141,7 @@ def parse_yolo(text: str, names: Sequence[str | None], where: object = "labels",
                 boxes.append(make_box(name.lower(), corners))
     return boxes
 
-# %% ../../nbs/data/labels.ipynb #35b34a85
+# %% ../../nbs/data/labels.ipynb #e010888d
 def refuse_poses(files: Iterable[Path]) -> None:
     """Raise an error if YOLO label files hold keypoints, which would be taken for polygons."""
     rows = list[list[float]]()
@@ -163,7 +163,7 @@ def refuse_poses(files: Iterable[Path]) -> None:
     if not flagged:
         points = rest.reshape(len(rows), -1, 2)
         inside = (abs(points - centres[:, None]) <= 0.6 * sizes[:, None]).all(2) | ~points.any(2)
-        if not inside.all() or (abs(sizes - centres) <= 0.6 * sizes).all(1).mean() > 0.5:
+        if not inside.all() or (abs(sizes - centres) <= 0.6 * sizes).all(1).mean() > 0.9:
             return
     shape = [rest.shape[1] // 3, 3] if flagged else [rest.shape[1] // 2, 2]
     raise LabelError(f"{last}: the rows look like boxes with keypoints; give a data.yaml with kpt_shape: {shape}")
