@@ -76,16 +76,21 @@ def reliability(evaluation: Evaluation) -> Rows:
             rows.append(row | share(outcomes))
     return rows
 
-# %% ../../nbs/measure/breakdowns.ipynb #b4685a0a
+# %% ../../nbs/measure/breakdowns.ipynb #cdb9f503
 def _compressed(pixels: np.ndarray) -> np.ndarray:
     Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=10)
     return np.asarray(Image.open(buffer))
 
 
+def _dark_with_clock(pixels: np.ndarray) -> np.ndarray:
+    return cv2.putText(pixels // 4, "2027-01-01 23:59:59", (8, 24), cv2.FONT_HERSHEY_DUPLEX, 0.6, (255, 255, 255))
+
+
 DAMAGE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "none": lambda pixels: pixels,
     "blur of 3 px": lambda pixels: cv2.GaussianBlur(pixels, (0, 0), 3),
-    "a quarter as bright": lambda pixels: pixels // 4,
-    "grey": lambda pixels: np.asarray(Image.fromarray(pixels).convert("L").convert("RGB")),
+    "a quarter as bright, with a clock": _dark_with_clock,
+    "overexposed 2.5 times": lambda pixels: cv2.convertScaleAbs(pixels, alpha=2.5),
+    "infrared grey": lambda pixels: pixels[..., :1].repeat(3, -1),
     "JPEG quality 10": _compressed,
 }

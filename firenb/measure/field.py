@@ -20,19 +20,18 @@ from ..infer.result import Result
 from .breakdowns import Rows, share
 from .evaluation import LOWEST_SCORE, Evaluation
 from .intervals import bootstrap
-from ..media.images import read_image
 
-# %% ../../nbs/measure/field.ipynb #398a1af2
+# %% ../../nbs/measure/field.ipynb #31df475e
 Seen = tuple[Sample, Result]
 
 
 def look_at(
-    model: Predictor, samples: Sequence[Sample], spoil: Callable[[np.ndarray], np.ndarray] | None = None
+    model: Predictor, samples: Sequence[Sample], read: Callable[[Sample], np.ndarray] | None = None
 ) -> list[Seen]:
-    """Each sample with its result, which keeps no pixels. `spoil` changes the pictures first."""
+    """Each sample with its result, which keeps no pixels. `read` gives other pixels than the file's."""
     seen = []
     for sample in tqdm(samples, "Looking", leave=False, delay=1):
-        result = model(spoil(read_image(sample.image).pixels) if spoil else sample.image, LOWEST_SCORE)
+        result = model(read(sample) if read else sample.image, LOWEST_SCORE)
         picture = result.picture._replace(pixels=np.empty((0, 0, 3), np.uint8))
         seen.append((sample, replace(result, picture=picture, find_flames=result.find_flames if sample.mask else None)))
     return seen
