@@ -19,9 +19,10 @@ def test_mnn_computes_what_onnx_runtime_does(name):
         assert [calls["MNN"](), calls["MNN"]()] == pytest.approx([calls["ONNX Runtime"]()] * 2, rel=1e-2)
 
 
-def test_ember_is_timed_beside_the_faster_yolo26n():
+def test_ember_is_timed_beside_yolo26n_at_its_own_size():
     row = next(bench("ember", seconds=0.1))
-    assert row["peer"] in ("yolo26n, fp32", "yolo26n, int8") and row["peer_ms"] > 0
+    assert row["peer"] == "yolo26n, fp32" and row["peer_ms"] > 0 and row["peer_int8_ms"] > 0
+    assert row["input"] == row["peer_input"]
 
 
 def test_the_sweep_runs_ultralytics_in_both_ways():
@@ -31,7 +32,7 @@ def test_the_sweep_runs_ultralytics_in_both_ways():
 
 def test_yolo11n_trains_once_and_is_scored_as_our_models_are(corpus, tmp_path):
     study = Study("ember", out=tmp_path)
-    study.corpus, study.profile = corpus, replace(DEMO, ember=(replace(DEMO.ember[-1], size=64),), peer_epochs=2)
+    study.corpus, study.profile = corpus, replace(DEMO, peer_size=64, peer_epochs=2)
     record = peer_record(study)
     assert len(record["history"]["val mAP"]) == 2 and record["sets"]["boxes"]["pictures"] == 24
     labels = sorted(peer_file(study).parent.glob("train/*.txt"))

@@ -71,13 +71,17 @@ def yolo_environment(folder: Path) -> dict[str, str]:
     quiet = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "ORT_DISABLE_TELEMETRY": "1"}
     return os.environ | quiet | {"YOLO_CONFIG_DIR": str(folder.resolve())}
 
-# %% ../../nbs/bench/peers.ipynb #bd63335d
+# %% ../../nbs/bench/peers.ipynb #16c906cd
 def run_yolo(
-    python: Path, name: str, size: int, folder: Path, epochs: int = 0, bfloat16: bool = False
+    python: Path, name: str, size: int, folder: Path, epochs: int = 0, bfloat16: bool = False, height: int = 0
 ) -> onnx.ModelProto:
-    """The graph of an Ultralytics network, such as `yolo26n`, after `epochs` on the dataset in `folder`."""
+    """The graph of an Ultralytics network, such as `yolo26n`, after `epochs` on the dataset in `folder`.
+
+    It is `size` pixels wide, and square unless a `height` is given.
+    """
     with (log := folder / "log").open("w") as file:
-        command = [str(python), "-I", yolo_worker.__file__, name, str(size), str(epochs), str(int(bfloat16))]
+        numbers = size, height or size, epochs, int(bfloat16)
+        command = [str(python), "-I", yolo_worker.__file__, name, *map(str, numbers)]
         reuse = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # as our own training does
         if subprocess.run(
             command, cwd=folder, env=yolo_environment(folder) | reuse, stdout=file, stderr=file

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PEER', 'JOBS', 'DEMO_JOBS', 'Job', 'time_job', 'sweep_table', 'plot_sweep']
 
-# %% ../../nbs/bench/sweep.ipynb #ee898f06
+# %% ../../nbs/bench/sweep.ipynb #f192ea82
 import json
 import subprocess
 import sys
@@ -20,10 +20,10 @@ import pandas as pd
 from . import stopwatch
 from .peers import peers_python, run_yolo, yolo_environment
 from .workloads import write_clip, write_folder, write_photo
-from ..infer.predictor import DEFAULT_MODEL
+from ..infer.predictor import DEFAULT_MODEL, load
 from ..report.style import COLOURS, Plot, error_bars, style
 
-# %% ../../nbs/bench/sweep.ipynb #fdb1a27a
+# %% ../../nbs/bench/sweep.ipynb #3b2ebef3
 PEER = "yolo26n"
 
 
@@ -35,20 +35,25 @@ class Job(NamedTuple):
     write: Callable[[Path], None]
     rounds: int = 3
     only: tuple[str, ...] = ()  # the models that run a long job
+    interfaces: tuple[str, ...] = ("Python", "command line")
+
+    def input_size(self) -> tuple[int, int]:
+        """The width and height at which Ember and the peer see this job's frames."""
+        return load().spec.input_size(*((16, 9) if self.file.endswith("mp4") else (4, 3)))
 
 
 JOBS = (
     Job("640×480 JPEG", "small.jpg", partial(write_photo, width=640, height=480), 5),
     Job("12 MP JPEG", "photo.jpg", partial(write_photo, width=4000, height=3000)),
     Job("75 MP JPEG", "photo.jpg", partial(write_photo, width=10000, height=7500)),
-    Job("5,000 JPEGs", "folder", partial(write_folder, count=5000), 1),
-    Job("50,000 JPEGs", "folder", partial(write_folder, count=50000), 1, (DEFAULT_MODEL,)),
+    Job("5,000 JPEGs", "folder", partial(write_folder, count=5000), 1, (DEFAULT_MODEL, PEER)),
+    Job("50,000 JPEGs", "folder", partial(write_folder, count=50000), 1, (DEFAULT_MODEL,), ("command line",)),
     Job("1080p, 10 s", "clip.mp4", partial(write_clip, seconds=10), 2),
-    Job("1080p, 100 s", "clip.mp4", partial(write_clip, seconds=100), 1, (DEFAULT_MODEL, PEER)),
+    Job("1080p, 100 s", "clip.mp4", partial(write_clip, seconds=100), 1, (DEFAULT_MODEL, PEER), ("command line",)),
 )
 DEMO_JOBS = (JOBS[0]._replace(rounds=1), Job("180p, 1 s", "clip.mp4", lambda path: write_clip(path, 1, 320, 180), 1))
 
-# %% ../../nbs/bench/sweep.ipynb #ff8f36ee
+# %% ../../nbs/bench/sweep.ipynb #d572a1dd
 _OURS = """
 import firenb
 model, files = firenb.load(sys.argv[1]), sorted(pathlib.Path(sys.argv[2]).glob("*")) or [sys.argv[2]]
@@ -57,9 +62,9 @@ model("first.jpg")
 """
 _THEIRS = """
 from ultralytics import YOLO
-model = YOLO("own.onnx", "detect")
-look = lambda: sum(1 for _ in model.predict(sys.argv[2], imgsz=320, stream=True, verbose=False))
-model.predict("first.jpg", imgsz=320, verbose=False)
+model, size = YOLO("own.onnx", "detect"), [int(side) for side in sys.argv[3:]]
+look = lambda: sum(1 for _ in model.predict(sys.argv[2], imgsz=size, stream=True, verbose=False))
+model.predict("first.jpg", imgsz=size, verbose=False)
 """
 _TIMED = """
 import pathlib, statistics, sys, timeit
@@ -70,24 +75,25 @@ while sum(times) < 0.5:
 print(statistics.median(times))
 """
 
-# %% ../../nbs/bench/sweep.ipynb #de8b9c27
-def _command(model: str, interface: str, file: str) -> list[str]:
+# %% ../../nbs/bench/sweep.ipynb #b1bd41c9
+def _command(model: str, interface: str, job: Job) -> list[str]:
+    file, (width, height) = job.file, map(str, job.input_size())
     python = Path(peers_python() or "") if model == PEER else Path(sys.executable)
     if interface == "Python":
-        return [str(python), "-c", _TIMED.format(_THEIRS if model == PEER else _OURS), model, file]
+        return [str(python), "-c", _TIMED.format(_THEIRS if model == PEER else _OURS), model, file, height, width]
     if model == PEER:
-        settings = ["model=own.onnx", f"source={file}", "imgsz=320", "save=False"]
+        settings = ["model=own.onnx", f"source={file}", f"imgsz={height},{width}", "save=False"]
         return [str(python.with_name("yolo")), "detect", "predict", *settings]
     return [str(python), "-m", "firenb.cli", "detect", file, "--model", model]
 
 
-def _time(model: str, interface: str, file: str, folder: Path) -> dict[str, Any]:
-    command = [sys.executable, "-I", stopwatch.__file__, *_command(model, interface, file)]
+def _time(model: str, interface: str, job: Job, folder: Path) -> dict[str, Any]:
+    command = [sys.executable, "-I", stopwatch.__file__, *_command(model, interface, job)]
     seen = json.loads(subprocess.check_output(command, cwd=folder, env=yolo_environment(folder)))
     row = {"model": model, "interface": interface, "s": float(seen["said"]) if interface == "Python" else seen["s"]}
     return row | {"MB": seen["MB"], "cores": seen["processor_s"] / seen["s"]}
 
-# %% ../../nbs/bench/sweep.ipynb #a84198aa
+# %% ../../nbs/bench/sweep.ipynb #382c0577
 def time_job(job: Job, models: Sequence[str]) -> Iterator[dict[str, Any]]:
     """A row for each model, interface and round. The contenders take turns."""
     with tempfile.TemporaryDirectory() as name:
@@ -95,9 +101,10 @@ def time_job(job: Job, models: Sequence[str]) -> Iterator[dict[str, Any]]:
         job.write(folder / job.file)
         models = [model for model in models if model in (job.only or models)]
         if PEER in models and (python := peers_python()):
-            run_yolo(python, PEER, 320, folder)
-        for interface in ("Python", "command line")[bool(job.only) :] * job.rounds:
-            yield from (_time(model, interface, job.file, folder) for model in models)
+            width, height = job.input_size()
+            run_yolo(python, PEER, width, folder, height=height)
+        for interface in job.interfaces * job.rounds:
+            yield from (_time(model, interface, job, folder) for model in models)
 
 # %% ../../nbs/bench/sweep.ipynb #44e14e51
 def sweep_table(rows: Sequence[dict[str, Any]]) -> pd.DataFrame:

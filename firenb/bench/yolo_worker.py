@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-# %% ../../nbs/bench/yolo_worker.ipynb #26f68c87
+# %% ../../nbs/bench/yolo_worker.ipynb #d26873ed
 class AsModelFile(nn.Module):
     """An Ultralytics detector, from uint8 pixels to corners as fractions and a score for each label."""
 
@@ -25,7 +25,8 @@ class AsModelFile(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         found = self.network(image.permute(0, 3, 1, 2).float() / 255)[0].transpose(1, 2)
         centres, halves = found[..., :2], found[..., 2:4] / 2
-        return torch.cat([centres - halves, centres + halves], -1) / int(image.shape[1]), found[..., 4:]
+        sides = torch.tensor([int(image.shape[2]), int(image.shape[1])] * 2)
+        return torch.cat([centres - halves, centres + halves], -1) / sides, found[..., 4:]
 
 # %% ../../nbs/bench/yolo_worker.ipynb #eb544b71
 def _untrained(name: str) -> Any:
@@ -59,8 +60,8 @@ def _trained(name: str, size: int, epochs: int, bfloat16: bool) -> Any:
         model.train(resume=True)
     return YOLO(last.with_name("best.pt")).model
 
-# %% ../../nbs/bench/yolo_worker.ipynb #e90b70b8
-def main(name: str, size: int, epochs: int, bfloat16: int) -> None:
+# %% ../../nbs/bench/yolo_worker.ipynb #1947b874
+def main(name: str, size: int, height: int, epochs: int, bfloat16: int) -> None:
     """Save a network with two classes, trained on `data.yaml` unless `epochs` is 0.
 
     `model.onnx` has our form. `own.onnx` is Ultralytics' own export, for its own `predict`.
@@ -69,10 +70,10 @@ def main(name: str, size: int, epochs: int, bfloat16: int) -> None:
 
     network = _trained(name, size, epochs, bool(bfloat16)) if epochs else _untrained(name)
     network.pt_path, network.task = "own.pt", "detect"
-    Exporter(overrides={"format": "onnx", "imgsz": size, "simplify": False, "batch": 1})(model=network)
+    Exporter(overrides={"format": "onnx", "imgsz": [height, size], "simplify": False, "batch": 1})(model=network)
     module = AsModelFile(network.eval().fuse(verbose=False)).eval()
     names: dict[str, Any] = {"input_names": ["image"], "output_names": ["boxes", "scores"]}
-    image = torch.zeros(1, size, size, 3, dtype=torch.uint8)
+    image = torch.zeros(1, height, size, 3, dtype=torch.uint8)
     torch.onnx.export(module, (image,), "model.onnx", opset_version=18, dynamo=False, **names)
 
 

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['study', 'bench']
 
-# %% ../../nbs/commands/study.ipynb #bacb9b4d
+# %% ../../nbs/commands/study.ipynb #5ba00835
 import json
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from .console import JsonFlag, Threads, exit_on, say
-from ..infer.predictor import shipped_models
+from .console import JsonFlag, Size, Threads, exit_on, say
+from ..infer.predictor import DEFAULT_MODEL, shipped_models
 
 # %% ../../nbs/commands/study.ipynb #edf98f32
 def study(
@@ -31,22 +31,30 @@ def study(
         for folder in run_study(profile or ("standard" if redraw else "demo"), redraw, out, names or ()):
             say(str(folder))
 
-# %% ../../nbs/commands/study.ipynb #4a8624df
+# %% ../../nbs/commands/study.ipynb #fb4dd062
 def bench(
     model: Annotated[list[str] | None, Option(help="A model to time; by default all shipped ones.")] = None,
     as_json: JsonFlag = False,
     seconds: Annotated[float, Option(min=0, help="Time to spend on each row.")] = 4,
     provider: Annotated[list[str] | None, Option(help="An ONNX Runtime provider.")] = None,
     precision: Annotated[
-        Literal["fp32", "fp16", "int8"], Option(help="Of our model; peers stay as they are.")
-    ] = "fp32",
+        Literal["fp32", "fp16", "int8"] | None, Option(help="Of our model, by default its own; peers stay as they are.")
+    ] = None,
     threads: Threads = 1,
+    pictures: Annotated[
+        Path | None, Option(exists=True, file_okay=False, help="A folder of frames; by default generated scenes.")
+    ] = None,
+    size: Size = None,
 ) -> None:
     """Time models beside their peers: array in, answer out."""
     from firenb.bench import inference as benchmarks
+    from firenb.data.labels import list_images
 
     with exit_on(2, OSError, ValueError):
-        for name in model or shipped_models():
-            for row in benchmarks.bench(name, seconds, threads, provider or (), precision):
-                peer = "   {peer}: {peer_ms:.2f} ms   {speedup:.1f}× as fast" if "peer" in row else ""
-                say(json.dumps(row) if as_json else ("{model:29} {case:16} {ms:7.2f} ms" + peer).format(**row))
+        frames = list_images(pictures) if pictures else []
+        for name in model or ([DEFAULT_MODEL] if size else shipped_models()):
+            for row in benchmarks.bench(name, seconds, threads, provider or (), precision, frames, size):
+                text = "{model:29} {case:16} {ms:7.2f} ms" + " at {input}" * ("input" in row)
+                text += "   {peer}: {peer_ms:.2f} ms at {peer_input}   {speedup:.1f}× as fast" * ("peer" in row)
+                text += "   in int8: {peer_int8_ms:.2f} ms" * ("peer_int8_ms" in row)
+                say(json.dumps(row) if as_json else text.format(**row))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PANELS', 'MARKS', 'NAMED', 'Entry', 'entries', 'frontier', 'plot_frontier']
 
-# %% ../../nbs/experiments/frontier.ipynb #407ef65d
+# %% ../../nbs/experiments/frontier.ipynb #ac22369e
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,16 +19,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from ..bench.inference import Judge, authors_pipeline, yolo_peers
-from ..bench.timing import race, thread_limit
+from ..bench.inference import Judge, authors_pipeline, untrained_yolo, yolo_peers
+from ..bench.timing import take_turns, thread_limit
 from ..data.samples import Splits
-from ..data.scenes import make_blaze
 from .ember import peer as ember_peer
 from .ember.tables import ember_runs
 from .onfire.rows import authors_rows
 from .onfire.runs import KEPT, frame_runs, nasnet_runs, pruning_runs, region_runs
+from .speed import timing_pictures
 from .study import Study
 from ..infer.predictor import load
+from ..media.images import read_image
 from ..models.registry import build
 from ..models.yolo import VARIANTS
 from ..report.results import score_columns
@@ -69,7 +70,7 @@ def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:
         family, name, {key.removesuffix(":random"): each for key, each in tested.items()}, partial(_model, run)
     )
 
-# %% ../../nbs/experiments/frontier.ipynb #54d446aa
+# %% ../../nbs/experiments/frontier.ipynb #9868418e
 def entries(study: Study) -> Iterator[Entry]:
     """The models, as the other studies have stored them."""
     ghost, onfire, ember = (study.stored(name) for name in ("ghost-yolo", "onfire", "ember"))
@@ -88,19 +89,22 @@ def entries(study: Study) -> Iterator[Entry]:
             make = partial(authors_pipeline, build("shufflenet-onfire"), row.regions.count if row.regions else None)
             yield Entry("peers", name, row.tested, make)
     if profile.peer_epochs:
-        yield Entry(
-            "peers", "yolo11n", ember_peer.peer_record(ember)["sets"], lambda: load(ember_peer.peer_file(ember))
-        )
+        yield Entry("peers", "yolo11n", ember_peer.peer_record(ember)["sets"], partial(_yolo11n, profile.peer_size))
 
-# %% ../../nbs/experiments/frontier.ipynb #289feb42
+
+def _yolo11n(size: int) -> Judge:
+    with tempfile.TemporaryDirectory() as folder:
+        return untrained_yolo("yolo11n", (size, size), Path(folder))
+
+# %% ../../nbs/experiments/frontier.ipynb #0096da0c
 def _race(study: Study, field: list[Entry]) -> dict[str, Any]:
-    frame = cv2.resize(make_blaze(3, 512).pixels, (640, 480))
+    pictures = timing_pictures(study)
+    frames = [cv2.resize(read_image(each).pixels, (640, 480)) for each in pictures[:: len(pictures) // 16]]
     with thread_limit(1), tempfile.TemporaryDirectory() as folder:
-        if not (peers := {} if study.is_demo else yolo_peers(frame, Path(folder))) and not study.is_demo:
-            raise FileNotFoundError("the race needs `make peers`")
-        judges = {entry.name: entry.make() for entry in field} | peers
-        calls = {name: partial(judge, frame) for name, judge in judges.items()}
-        times = race(calls, *((0.1, 1) if study.is_demo else (30, 9)))
+        judges = {entry.name: entry.make() for entry in field}
+        if not study.is_demo:
+            judges |= yolo_peers(load().spec.input_size(640, 480), frames[0], Path(folder))
+        times = take_turns(judges, frames, 0 if study.is_demo else 40)
     return {"ms": {name: np.quantile(each, [0.5, 0.25, 0.75]).round(2).tolist() for name, each in times.items()}}
 
 

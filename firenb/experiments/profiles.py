@@ -26,7 +26,7 @@ class OnFire:
     trunks: tuple[Recipe, ...] = ()  # distilled for the largest network of each width
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
-# %% ../../nbs/experiments/profiles.ipynb #bc41d951
+# %% ../../nbs/experiments/profiles.ipynb #79d7140a
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -41,7 +41,8 @@ class Profile:
     onfire: OnFire
     ember: tuple[Recipe, ...]  # stages; in a stage's `start`, {0} stands for the first one's run, and so on
     ablations: Mapping[str, Recipe] = field(default_factory=dict)  # Ember with parts of its recipe left out
-    peer_epochs: int = 40  # of YOLO11n, at Ember's size; 0 for no peer
+    peer_epochs: int = 40  # of YOLO11n, on the data of Ember's first stage; 0 for no peer
+    peer_size: int = 224
     timing_size: int = 640  # at which the Ghost paper's networks are timed
 
 # %% ../../nbs/experiments/profiles.ipynb #52a0f2a6

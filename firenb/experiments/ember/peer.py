@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['PEER', 'peer_file', 'peer_record', 'ablation_table']
 
-# %% ../../../nbs/experiments/ember/peer.ipynb #e58111d8
+# %% ../../../nbs/experiments/ember/peer.ipynb #0c54fde9
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,21 @@ from ...infer.predictor import load
 from ...infer.spec import ModelSpec
 from ...measure.evaluation import evaluate
 from ...report.results import score_columns
+from ...train.recipe import Recipe
 from ...train.runs import Run, save_tuned
 from ...train.speedups import best_precision
 
-# %% ../../../nbs/experiments/ember/peer.ipynb #990a6617
+# %% ../../../nbs/experiments/ember/peer.ipynb #c86e2ba1
 PEER = "yolo11n"
+
+
+def _peer_recipe(study: Study) -> Recipe:
+    return replace(study.profile.ember[0], size=study.profile.peer_size)
 
 
 def peer_file(study: Study) -> Path:
     """The trained peer's model file, in the cache. Training is begun or continued if it is not there."""
-    recipe, epochs = study.profile.ember[-1], study.profile.peer_epochs
+    recipe, epochs = _peer_recipe(study), study.profile.peer_epochs
     splits = study.corpus.splits(recipe.data)
     folder = cache_folder() / "peers" / f"{PEER}-{recipe.size}-{epochs}-{fingerprint(*splits)[:8]}"
     if not (path := folder / "tuned.onnx").exists():
@@ -44,10 +50,10 @@ def peer_file(study: Study) -> Path:
         (folder / "new.onnx").rename(path)
     return path
 
-# %% ../../../nbs/experiments/ember/peer.ipynb #c1b9674b
+# %% ../../../nbs/experiments/ember/peer.ipynb #ae4a41ea
 def peer_record(study: Study) -> dict[str, Any]:
     """The peer's `val` mAP by epoch, as Ultralytics measures it, and its evaluation on `val` and on each test set."""
-    recipe = study.profile.ember[-1]
+    recipe = _peer_recipe(study)
 
     def measure() -> dict[str, Any]:
         model = load(peer_file(study))
