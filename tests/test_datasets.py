@@ -405,3 +405,15 @@ def test_a_file_that_is_no_dataset_is_told_so(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(LabelError, match=cause):
         read_dataset(tmp_path / name)
+
+
+@pytest.mark.parametrize("listing", [b"smoke\n\nfire", "smoke\nfire".encode("utf-16"), "烟\n火".encode("gbk")])
+def test_a_class_list_that_cannot_be_read_is_not_taken_for_background(tmp_path, listing):
+    (lay_out(tmp_path, "{}", "{}/*.txt", {}) / "classes.txt").write_bytes(listing)
+    with pytest.raises(LabelError, match="name it, and save the list as UTF-8"):
+        read_dataset(tmp_path)
+
+
+def test_an_empty_split_list_does_not_send_its_pictures_to_training(tmp_path):
+    put(lay_out(tmp_path, *LAYOUTS["cvat voc"]) / "ImageSets/Main/Validation.txt", "")
+    assert "Validation.txt is empty, and 1 pictures are in no split" in read_dataset(tmp_path).problems[0]

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import pickle
@@ -370,3 +371,17 @@ def test_a_damaged_frame_is_reported_after_the_others(tmp_path, name, codec):
         for frame in read_frames(path):
             times.append(frame.time)
     assert len(times) == 39 and times[-1] == 3.9
+
+
+@pytest.mark.parametrize(("lost", "cause"), [(range(3), None), ([12], "damaged frames were passed over near 1.1 s")])
+def test_hevc_frames_that_depend_on_a_lost_one_are_reported(tmp_path, pixels, lost, cause):
+    with av.open(path := tmp_path / "a.ts", "w") as container:
+        options = {"x265-params": "keyint=10:bframes=0:scenecut=0:log-level=none"}
+        stream = container.add_stream("libx265", 10, options, width=240, height=160)
+        frames = [av.VideoFrame.from_ndarray(np.roll(pixels, step, 1)) for step in range(30)]
+        packets = [packet for frame in (*frames, None) for packet in stream.encode(frame)]
+        container.mux([packet for number, packet in enumerate(packets) if number not in lost])
+    seen = []
+    with pytest.raises(MediaError, match=cause) if cause else contextlib.nullcontext():
+        seen.extend(read_frames(path))
+    assert len(seen) == (22 if cause else 20)

@@ -42,7 +42,7 @@ class CocoEntry(NamedTuple):
                 boxes.append(pixel_box(label, [x, y, x + across, y + down], size))
         return replace(boxed(image, boxes, self.labels), crowds=tuple(boxes[index] for index in self.crowds))
 
-# %% ../../nbs/data/coco.ipynb #db349544
+# %% ../../nbs/data/coco.ipynb #08a2b1f3
 def read_coco(file: Path) -> list[CocoEntry]:
     """The entries of a COCO file, and none for a JSON file of another kind."""
     with blame(file):
@@ -50,7 +50,7 @@ def read_coco(file: Path) -> list[CocoEntry]:
     if not isinstance(coco, dict) or not {"images", "annotations"} <= coco.keys():
         return []
     try:
-        names = {str(each["id"]): each["name"].strip().lower() for each in coco["categories"]}
+        names = {str(each["id"]): str(each["name"] or "").strip().lower() for each in coco["categories"]}
         pictures = {str(each["id"]): each for each in coco["images"]}
         boxes, crowds = defaultdict[str, list[tuple[str, Any]]](list), defaultdict(list)
         if len(pictures) < len(coco["images"]):
@@ -70,4 +70,5 @@ def read_coco(file: Path) -> list[CocoEntry]:
             for key, each in pictures.items()
         ]
     except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise LabelError(f"{file}: not in COCO's form: {error!r}") from error
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
+        raise LabelError(f"{file}: not in COCO's form: {cause}") from error

@@ -217,11 +217,14 @@ def stated_size(image: Path, width: float, height: float) -> list[float]:
         raise ValueError("the size is {:g}×{:g}, but the upright picture is {}×{}".format(width, height, *shown))
     return [width, height]
 
-# %% ../../nbs/data/labels.ipynb #bf756868
+# %% ../../nbs/data/labels.ipynb #0af6d1a3
 def parse_voc(image: Path, file: Path) -> Sample:
     """A picture with the boxes in its VOC label file, which does not say what classes were looked for."""
     with blame(file):
-        root = ElementTree.parse(file).getroot()
+        try:
+            root = ElementTree.parse(file).getroot()
+        except LookupError as error:  # it declares an encoding that does not exist
+            raise ValueError(error) from error
         if root.tag != "annotation":
             raise ValueError(f"expected <annotation>, not <{root.tag}>")
         size, boxes = stated_size(image, *_numbers(root, "size/width", "size/height")), []

@@ -128,7 +128,7 @@ def _listed(line: str, by_stem: dict[str, list[Path]], top: Path) -> list[Path]:
                 return [each for each in found if shared[each] == max(shared.values())]
     return []
 
-# %% ../../nbs/data/layouts.ipynb #e28607f3
+# %% ../../nbs/data/layouts.ipynb #e494c501
 class Layout:
     """A dataset's files, and its pictures with their splits. `only` stands in for what a `data.yaml` lists."""
 
@@ -189,16 +189,21 @@ class Layout:
         by_stem, listed = defaultdict(list), defaultdict[Path, set[str]](set)
         for image in self.on_disk:
             by_stem[image.stem].append(image)
+        empty = list[Path]()
         unsplit = set(by_folder.values()) == {UNSPLIT}
         for file in self.ending(".txt"):
             in_voc = file.parent.name.lower() == "main" and self.lies_in(file, {"imagesets"})
             near_top = file.parent == self.root or file.parent.name.lower() == "imagesets"
             on_top = unsplit and near_top and file.stem.lower() in SPLIT_WORDS and file.stem not in by_stem
             if (in_voc or on_top) and len(splits := set(_splits_in(file.stem))) == 1:
-                for line in _lines(file):
+                if not (lines := _lines(file)):
+                    empty.append(file)
+                for line in lines:
                     found = _listed(line, by_stem, file.parents[2] if in_voc else self.root)
                     if len({pairing_key(image) for image in found}) != 1:
                         self.problems.append(f"{file}: {len(found)} pictures are called {line}")
                     for image in found:
                         listed[image] |= splits
+        if empty and (rest := [each for each in self.on_disk if not listed[each] and by_folder[each] == UNSPLIT]):
+            self.problems.append(f"{empty[0]} is empty, and {len(rest)} pictures are in no split, such as {rest[0]}")
         return [(split, image) for image in self.on_disk for split in sorted(listed[image]) or [by_folder[image]]]

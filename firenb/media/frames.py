@@ -69,20 +69,25 @@ def _only_track(container: Any) -> Any:
         raise ValueError("FFmpeg has no decoder for this video")
     return tracks[0]
 
-# %% ../../nbs/media/frames.ipynb #0a9c26cb
+# %% ../../nbs/media/frames.ipynb #851bc060
 def _whole(container: Any, video: Any, faults: list[str]) -> Iterator[Any]:
     """The decoded frames, with `None` for a damaged one. A file that is shorter than it states adds to `faults`."""
     from av import FFmpegError
 
+    if video.codec_context.name == "hevc":  # it would drop the frames after a lost one without a word
+        video.codec_context.options = {"flags": "+output_corrupt"}
+    begun = container.format.name.startswith(STATE_A_LENGTH)  # the others may start between keyframes: no damage
     reached, slack = 0.0, 0.5 + 1 / float(video.guessed_rate or 1)
     for packet in container.demux():
         if packet.pts is not None:
             reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream.index == video.index:
             try:
-                yield from (None if frame.is_corrupt else frame for frame in packet.decode())
+                frames = [None if frame.is_corrupt else frame for frame in packet.decode()]
             except FFmpegError:
-                yield None
+                frames = [None]
+            begun = begun or any(frames)
+            yield from frames if begun else ()
     stated = (container.duration or 0) / 1e6 if container.format.name.startswith(STATE_A_LENGTH) else 0
     if container.format.name == "avi" and video.average_rate:  # its duration is scaled to the file's size
         stated = float(video.frames / video.average_rate)

@@ -132,18 +132,21 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     """Width and height as shown, without decoding. Pillow reports a TIFF's that way already."""
     return image.size[::-1] if image.format != "TIFF" and orientation(image) in (5, 6, 7, 8) else image.size
 
-# %% ../../nbs/media/images.ipynb #918c477b
+# %% ../../nbs/media/images.ipynb #b578010b
 def _deep_colour_file(image: Image.Image) -> BinaryIO | None:
-    """The file of a picture that is not decoded yet, if its colour may have more than 8 bits a channel."""
-    if image.mode not in ("RGB", "RGBA") or not (tiles := getattr(image, "tile", None)):
+    """The file of a picture that is not decoded yet, if its colour has 16 bits a channel."""
+    tiles, file = getattr(image, "tile", None), getattr(image, "fp", None)
+    if image.mode not in ("RGB", "RGBA") or not tiles or not file:
         return None
+    if image.format == "JPEG2000":  # its SIZ marker holds the first channel's depth, less one
+        file.seek(0)
+        return file if re.search(rb"(?s)\xff\x4f\xff\x51.{38}\x0f", file.read(2**16)) else None
     deep = (
         (image.format == "PNG" and ";16" in tiles[0].args)
         or (image.format == "PPM" and tiles[0].args[-1] == 0xFFFF)
         or (image.format == "TIFF" and 16 in getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ()))
-        or image.format == "JPEG2000"
     )
-    return getattr(image, "fp", None) if deep else None
+    return file if deep else None
 
 
 def _load(image: Image.Image) -> Image.Image:
@@ -156,10 +159,10 @@ def _load(image: Image.Image) -> Image.Image:
     if np.asarray(image)[..., :3].max() > 64:  # more than 14 bits give
         return image
     decoded, pages = cv2.imdecodemulti(data, cv2.IMREAD_UNCHANGED, None, (image.tell(), image.tell() + 1))
-    if not decoded:
+    planar = getattr(image, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2  # OpenCV garbles these
+    if planar or not decoded or pages[0].dtype != np.uint16:
         raise ValueError("its 16-bit colour cannot be read; save it with 8 bits a channel")
-    if pages[0].dtype != np.uint16:
-        return image
+
     colour, alpha = pages[0][..., 2::-1], pages[0][..., 3:]
     scaled = Image.fromarray(np.dstack([to_8_bits(each) for each in (colour, alpha) if each.size]))
     scaled.info["exif"] = image.info.get("exif", b"")
