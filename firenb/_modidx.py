@@ -853,6 +853,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                 'firenb/infer/output.py'),
                                      'firenb.infer.output.VideoWriter.write': ( 'infer/output.html#videowriter.write',
                                                                                 'firenb/infer/output.py'),
+                                     'firenb.infer.output._rows': ('infer/output.html#_rows', 'firenb/infer/output.py'),
                                      'firenb.infer.output.as_text': ('infer/output.html#as_text', 'firenb/infer/output.py'),
                                      'firenb.infer.output.earlier_outputs': ( 'infer/output.html#earlier_outputs',
                                                                               'firenb/infer/output.py')},

@@ -52,13 +52,21 @@ def as_text(path: str) -> str:
     """A path as a cell of a CSV file."""
     return f"./{path}" if path.startswith(("=", "+", "-", "@", "\t", "\r", "\n", " ")) else path
 
-# %% ../../nbs/infer/output.ipynb #2844160a
+# %% ../../nbs/infer/output.ipynb #ac32d3ea
+def _rows(table: Path) -> Iterator[dict[str, str]]:
+    """The rows of one of our tables, even if a spreadsheet has saved it again. Other tables have none."""
+    with table.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        for line, delimiter in ((line, delimiter) for line in file for delimiter in ",;\t"):
+            header = [name.strip().strip('"').lower() for name in line.split(delimiter)]
+            if {"source", "output"} <= set(header):
+                yield from csv.DictReader(file, header, delimiter=delimiter, skipinitialspace=True)
+                return
+
+
 def earlier_outputs(folder: Path) -> set[Path]:
     """The annotated copies and masks that the tables in `folder` list."""
-    names = set()
-    for table in folder.glob("results*.csv"):
-        with table.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            names |= {row.get(column) for row in csv.DictReader(file) for column in ("output", "mask")}
+    rows = (row for table in folder.glob("results*.csv") for row in _rows(table))
+    names = {row.get(column) for row in rows for column in ("output", "mask")}
     return {folder.resolve() / name for name in names if name}
 
 # %% ../../nbs/infer/output.ipynb #22bd4df9
