@@ -16,16 +16,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-# %% ../../nbs/media/files.ipynb #bd255cbe
+# %% ../../nbs/media/files.ipynb #c9b02b9a
+_URL = re.compile(r"(\w+://)([^/?#]*@)?((?:[\w.-]+|\[[\da-fA-F:.]+\])(?::\d+)?/?)((?<=/)[^@]*|[?#][^@]*|)")
+_MISTYPED = re.compile(r"(?s):(?!\\).*@|[?&;].*=|(^|/)(\w{2,}:|[\w.-]+:\d+)/")
+
+
 def redact(source: str) -> str:
-    """A source as it may be shown: a URL loses its credentials, and a path stays as it is."""
-    if "://" not in source:
-        return source
-    named = re.sub(r"(?is)((?:pass|pw|token|key|secret|auth|sig|cred)\w*=|[?&;](?:p|loginpas)=).*", r"\1***", source)
-    kept = len(named) - 3 if named != source else len(source)
-    if "@" in source[kept:]:  # it may end a password that merely looks like a query
-        return source.partition("://")[0] + "://***"
-    return re.sub(r"(?s)://.*@", "://***@", named, count=1)
+    """A source as it may be shown: a URL keeps only its scheme, host and port, and a path stays as it is."""
+    if match := _URL.fullmatch(source):
+        scheme, login, host, rest = match.groups()
+        return scheme + ("***@" if login else "") + host + ("***" if rest else "")
+    if match := re.match(r"\w+://", source):
+        return match[0] + "***"
+    return "***" if _MISTYPED.search(source) and not os.path.lexists(source) else source
 
 # %% ../../nbs/media/files.ipynb #cc6fe9b4
 class MediaError(OSError):

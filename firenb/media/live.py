@@ -5,23 +5,27 @@
 # %% auto #0
 __all__ = ['Undecoded', 'SCHEMES', 'is_live', 'keep_up', 'Live']
 
-# %% ../../nbs/media/live.ipynb #39c78886
+# %% ../../nbs/media/live.ipynb #3feef132
 import contextlib
 import errno
+import itertools
 import math
+import os
 import re
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import cv2
 import numpy as np
+import requests
 
 from .frames import CONTAINERS, upright_pixels
 from .images import check_size
+from .web import Client, Download, chunks, explain, split_url, trusted_certificates
 
 # %% ../../nbs/media/live.ipynb #bbdfece5
 Undecoded = Callable[[], np.ndarray]  # most frames are never looked at, so they become RGB only when asked
@@ -54,33 +58,18 @@ def _paced(frames: Iterable[Any]) -> Iterator[Any]:
         last, shown = frame.time, max(shown + step, time.monotonic() - 0.1)
         yield frame
 
-# %% ../../nbs/media/live.ipynb #38fca74d
-def _stream(url: str, timeout: float, verify: bool) -> Iterator[Undecoded]:
-    import av
-    import certifi
-
-    options = {
-        "protocol_whitelist": "http,https,tcp,tls,rtp,udp,crypto",  # a playlist may not name local files
-        "format_whitelist": f"{CONTAINERS},rtsp,hls,mpjpeg,image2,jpeg_pipe,png_pipe",
-        "rtsp_transport": "tcp",
-        "analyzeduration": "500000",
-        "tls_verify": str(int(verify)),
-        "ca_file": certifi.where(),
-    }
-    # Any stream gets them all, since a redirect or a playlist may lead to another protocol.
-    warnings.filterwarnings("ignore", category=av.error.UnusedOptionWarning, module=__name__)
-    scheme, _, rest = url.partition("://")
-    address = f"{scheme.lower()}://{rest}"
-    with av.open(address, container_options=options, timeout=timeout) as container:
-        if not container.streams.video:
-            raise ConnectionError(0, "the stream holds no video")
-        video = container.streams.video[0]
-        video.codec_context.thread_count = 1  # more would hold frames back
-        packets, recorded = container.demux(video), bool(container.duration) or container.format.name == "hls"
-        frames = (frame for packet in (packets if recorded else keep_up(packets)) for frame in _decode(packet))
-        for frame in _paced(frames) if recorded else frames:
-            check_size(frame.width, frame.height)
-            yield partial(upright_pixels, frame)
+# %% ../../nbs/media/live.ipynb #acc2233e
+def _frames(container: Any, recorded: bool = False) -> Iterator[Undecoded]:
+    if not container.streams.video:
+        raise ValueError("the stream holds no video")
+    if not (decoder := container.streams.video[0].codec_context):
+        raise ValueError("FFmpeg has no decoder for this video")
+    decoder.thread_count = 1  # more would hold frames back
+    if decoder.name == "mjpeg":
+        decoder.options = {"err_detect": "explode"}  # or a cut-off JPEG is not even marked
+    packets, recorded = container.demux(video=0), recorded or bool(container.duration)
+    frames = (frame for packet in (packets if recorded else keep_up(packets)) for frame in _decode(packet))
+    return (partial(_pixels, frame) for frame in (_paced(frames) if recorded else frames))
 
 
 def _decode(packet: Any) -> list[Any]:
@@ -88,8 +77,62 @@ def _decode(packet: Any) -> list[Any]:
 
     try:
         return packet.decode()
-    except av.InvalidDataError:  # lost on the way; the next keyframe mends it
-        return []
+    except av.InvalidDataError:
+        return [SimpleNamespace(time=None, is_corrupt=True)]
+
+
+def _pixels(frame: Any) -> np.ndarray:
+    if frame.is_corrupt:
+        raise ValueError("the frames are damaged or cut off")
+    check_size(frame.width, frame.height)
+    return upright_pixels(frame)
+
+# %% ../../nbs/media/live.ipynb #75b248eb
+def _pass_over_proxy(url: str) -> None:
+    host, listed = split_url(url).hostname or "", os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))  # noqa: SIM112
+    if os.environ.get("http_proxy") and host not in listed.split(","):  # noqa: SIM112
+        os.environ["no_proxy"] = f"{listed},{host}".lstrip(",")  # noqa: SIM112
+
+
+def _rtsp(url: str, timeout: float, verify: bool) -> Iterator[Undecoded]:
+    import av
+
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() == "rtsps":
+        _pass_over_proxy(url)
+    options = {"rtsp_transport": "tcp", "analyzeduration": "500000", "protocol_whitelist": "tcp,tls,rtp,udp"}
+    options |= {"tls_verify": str(int(verify)), "ca_file": trusted_certificates()}
+    try:
+        container = av.open(f"{scheme.lower()}://{rest}", format="rtsp", container_options=options, timeout=timeout)
+    except OSError as error:
+        if scheme.lower() == "rtsps" and error.errno == errno.EIO:  # all that FFmpeg says of TLS
+            raise requests.exceptions.SSLError from None
+        raise
+    with container:
+        yield from _frames(container)
+
+# %% ../../nbs/media/live.ipynb #bb6a1ebd
+def _http(url: str, timeout: float, verify: bool, stop: threading.Event) -> Iterator[Undecoded]:
+    import av
+
+    with Client(url, timeout, verify) as client, client.fetch(client.url) as response:
+        parts, kind = chunks(response), response.headers.get("Content-Type", "").lower()
+        body = itertools.chain([first := next(parts, b"")], parts)
+        size = 0 if kind.startswith(("image/", "multipart/")) else int(response.headers.get("Content-Length", 0))
+        if is_playlist := b"#EXTM3U" in first[:16] or "mpegurl" in kind:
+            from firenb.media.hls import read_hls
+
+            file = Download(read_hls(client, response.url, body, stop))
+        else:
+            seeks = response.headers.get("Accept-Ranges") == "bytes"
+            file = Download(body, size * seeks, lambda offset: chunks(client.fetch(response.url, f"{offset}-")))
+        options = {"format_whitelist": f"{CONTAINERS},mpjpeg,jpeg_pipe,png_pipe", "analyzeduration": "500000"}
+        try:
+            with av.open(file, "r", "mpjpeg" if "multipart/" in kind else None, container_options=options) as container:
+                yield from _frames(container, recorded=is_playlist or bool(size))
+        finally:
+            if file.error:  # the cause of whatever FFmpeg made of it
+                raise file.error
 
 # %% ../../nbs/media/live.ipynb #4fe74864
 def _webcam(device: str) -> Iterator[Undecoded]:
@@ -102,16 +145,17 @@ def _webcam(device: str) -> Iterator[Undecoded]:
     finally:
         capture.release()
 
-# %% ../../nbs/media/live.ipynb #ac4ffd0c
+# %% ../../nbs/media/live.ipynb #57301857
 class Live(threading.Thread):
     """Reads a URL or webcam from when it is started until `stop` is set. `verify` checks TLS certificates."""
 
     def __init__(self, source: str, stop: threading.Event, timeout: float = 5, verify: bool = True) -> None:
         super().__init__(daemon=True)
-        self._open = partial(_stream, source, timeout, verify) if "://" in source else partial(_webcam, source)
+        self._open = partial(_rtsp, source, timeout, verify) if "://" in source else partial(_webcam, source)
+        if source.lower().startswith("http"):
+            self._open = partial(_http, source, timeout, verify, stop)
         self._stopping, self._arrived, self._newest = stop, threading.Condition(), list[Undecoded]()
-        self._checks_tls = verify and source.lower().startswith(("https:", "rtsps:"))
-        self.trouble: str | None = None  # why the last connection failed, until a frame comes
+        self.trouble: str | None = None  # what last went wrong, until a good frame is taken
 
     def run(self) -> None:
         pause = 0.5
@@ -120,15 +164,13 @@ class Live(threading.Thread):
                 with contextlib.closing(self._open()) as frames:  # type: ignore[type-var]
                     for frame in frames:
                         with self._arrived:
-                            self._newest, self.trouble, pause = [frame], None, 0.5
+                            self._newest, pause = [frame], 0.5
                             self._arrived.notify()
                         if self._stopping.is_set():
                             return
-                self.trouble = "the stream ended"
+                self.trouble = self.trouble or "the stream ended"
             except Exception as error:  # whatever it is, the camera must be tried again
-                self.trouble = getattr(error, "strerror", None) or type(error).__name__
-                if self._checks_tls and getattr(error, "errno", None) == errno.EIO:  # all that FFmpeg says of TLS
-                    self.trouble += "; a self-signed certificate needs verify = false in the config"
+                self.trouble = explain(error)
             self._stopping.wait(pause)
             pause = min(2 * pause, 2)
 
@@ -136,4 +178,11 @@ class Live(threading.Thread):
         """The newest RGB frame that has not been taken, or `None` if none comes in time."""
         with self._arrived:
             frame = self._newest.pop() if self._arrived.wait_for(lambda: self._newest, timeout) else None
-        return frame() if frame else None
+        if frame is None:
+            return None
+        try:
+            pixels, self.trouble = frame(), None
+        except Exception as error:
+            self.trouble = explain(error)
+            return None
+        return pixels
