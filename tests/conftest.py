@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
 def own_folders(tmp_path_factory):
     """No test may read the real corpus or write to the checkout's cache."""
     os.environ["FIRENB_DATA"] = str(tmp_path_factory.mktemp("no-data"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["FIRENB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -8,7 +8,7 @@ from conftest import ROOT
 from firenb.infer.predictor import load, shipped_models
 from firenb.train.runs import Run
 
-LAYERS = ["media", "infer", "data", "blocks", "models", "measure", "train", "report", "commands", "cli"]
+LAYERS = ["media", "infer", "outputs", "data", "blocks", "models", "measure", "train", "report", "commands", "cli"]
 
 
 def test_imports_point_up_the_layers():

@@ -11,8 +11,11 @@ import time
 
 import av
 import pytest
-from cameras import Watcher, view
+from cameras import Watcher, certificate, view
 from conftest import ROOT
+
+from firenb.bench.cameras import bench_watch
+from firenb.media.files import redact
 
 pytestmark = pytest.mark.slow
 
@@ -77,3 +80,26 @@ def test_a_server_that_is_killed_restarted_and_stalled(tmp_path):
             server.send_signal(signal.SIGCONT)
             expect("recovered")
     assert "hunter2" not in watcher.text
+
+
+def test_rtsps_trusts_ssl_cert_file_and_passes_over_http_proxy(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        port, secure = one.getsockname()[1], other.getsockname()[1]
+    trusted, key = certificate(tmp_path)
+    tls = f"rtspEncryption: optional\nrtspsAddress: 127.0.0.1:{secure}\nrtspServerCert: {trusted}\nrtspServerKey: {key}"
+    (tmp_path / "server.yml").write_text(tls + SERVER.format(port=port))
+    url = f"rtsps://admin:hunter2@localhost:{secure}/yard"
+    with camera(tmp_path, f"rtsp://admin:hunter2@127.0.0.1:{port}/yard", True, 64), socket.socket() as dead_proxy:
+        with Watcher(url) as watcher:
+            assert "SSL_CERT_FILE" in watcher.next(redact(url))["reason"]
+        dead_proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{dead_proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
+        with Watcher(url) as watcher:
+            assert watcher.next(redact(url))["event"] == "alarm", watcher.text
+
+
+def test_the_benchmark_looks_at_every_stream():
+    row = bench_watch(cameras=2, seconds=2, settle=4)
+    assert row["protocol"] == "rtsp" and row["least rate"] > 0 and row["worst lag ms"] > 0

@@ -9,7 +9,7 @@ from itertools import islice
 from unittest import mock
 
 import pytest
-from cameras import REDNESS, Watcher, serving, view
+from cameras import REDNESS, Watcher, jpeg, serving, view
 from conftest import records, run_firenb, write_video
 from PIL import Image
 
@@ -29,11 +29,6 @@ def clips(tmp_path_factory):
     write_video(folder / "fire.mp4", [view(20 <= number < 60) for number in range(180)])
     write_video(folder / "blip.mp4", [view(number == 10) * (number < 40) for number in range(80)])
     return folder
-
-
-def jpeg(pixels):
-    Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG")
-    return buffer.getvalue()
 
 
 def test_files_give_repeatable_events_in_their_own_time(clips):
@@ -148,8 +143,22 @@ def test_a_webcam_is_read_as_bgr_and_released():
 def test_memory_stays_flat_over_100_000_frames():
     monitor, blocks, alarms = Monitor(Camera("yard", "yard.mp4"), firenb.load(REDNESS)), [], 0
     for number in range(100_000):
-        alarms += sum(event.event == "alarm" for event in monitor.see(number / 5, view(number % 1000 < 50, 8, 8)))
+        alarms += sum(event.event == "alarm" for event in monitor.see(number / 5, view(number % 1000 < 50, 16, 16)))
         if number in (9_999, 99_999):
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     assert alarms == 100 and blocks[1] - blocks[0] < 500
+
+
+def test_evaluate_scores_a_list_of_clips_and_refuses_one_that_it_cannot_read(clips, tmp_path):
+    rows = ["name,fire,onset_s", f"{clips / 'fire.mp4'},1,2", f"{clips / 'blip.mp4'},1,0", f"{clips / 'fire.mp4'},0,"]
+    (tmp_path / "clips.csv").write_text("\n".join(rows))
+    ran = run_firenb("evaluate", "clips.csv", "--json", "--model", REDNESS, cwd=tmp_path)
+    scores = {each["score"]: each["value"] for each in records(ran.stdout)}
+    assert scores["calm clips with an alarm"] == 1 and scores["burning clips missed"] == 0.5
+    assert scores["false alarms an hour"] == pytest.approx(3600 / (17.8 + 1.8))
+    assert scores["median seconds to alarm"] == 1.8
+    assert "fire at 3.8 s" in (tmp_path / "evaluation/clips.csv").read_text("utf-8-sig")
+    (tmp_path / "clips.csv").write_text("name,fire\ngone.mp4,0")
+    ran = run_firenb("evaluate", "clips.csv", "--model", REDNESS, cwd=tmp_path)
+    assert (ran.returncode, ran.stdout) == (1, "") and "gone.mp4: No such file" in ran.stderr

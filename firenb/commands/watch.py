@@ -5,60 +5,109 @@
 # %% auto #0
 __all__ = ['watch']
 
-# %% ../../nbs/commands/watch.ipynb #7d15019f
+# %% ../../nbs/commands/watch.ipynb #9d0ff9be
 import contextlib
 import json
+import math
 import signal
+import sys
+import threading
+import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import cv2
 import typer
 from typer import Argument, Option
 
-from .console import JsonFlag, Model, Threads, Tiles, exit_on, say
-from ..infer.predictor import DEFAULT_MODEL, load
+from .console import JsonFlag, Size, Threads, exit_on, printable
+from ..outputs.printer import Printer
 
-# %% ../../nbs/commands/watch.ipynb #669bff0f
+if TYPE_CHECKING:
+    from firenb.outputs.outbox import Outbox
+
+# %% ../../nbs/commands/watch.ipynb #e0aa116e
 def _describe_event(event: dict[str, Any]) -> str:
     details = [event["reason"], event["label"], event["score"] and f"({event['score']:.2f})"]
     details += [event["xyxy"] and f"at {event['xyxy']}", event["rate"] and f"{event['rate']:g} frames a second"]
+    details += [event["id"] and f"id {event['id']}"]
+    if event["alarms"] and event["event"] != "alarm":
+        details += [f"({len(event['alarms'])} still standing)"]
     return " ".join(filter(None, ["{at} {camera} at {time:.1f} s: {event}".format(**event), *details]))
 
-# %% ../../nbs/commands/watch.ipynb #6cd1cf40
+# %% ../../nbs/commands/watch.ipynb #d133d328
+class _Ending:
+    def __init__(self) -> None:
+        self.stop, self._deadline = threading.Event(), math.inf
+        for each in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(each, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        if self._deadline == math.inf:
+            self._deadline = time.monotonic() + 3
+            self.stop.set()
+
+    def wait_for(self, output: "Printer | Outbox") -> None:
+        while not output.flush(0.1) and time.monotonic() < self._deadline:
+            pass
+
+
+def _leftovers(out: Printer, hook: "Outbox | None") -> list[str]:
+    from firenb.outputs.outbox import name_of
+
+    left = [f"{name_of(record)} is undelivered, and waits in {hook.folder}" for record in hook.close()] if hook else []
+    if out.unwritten and (hook or not isinstance(out.error, BrokenPipeError)):
+        left.append(f"standard output missed {out.unwritten} events: {out.error or 'nothing read them'}")
+    return left
+
+# %% ../../nbs/commands/watch.ipynb #86680c1e
 def watch(
     sources: Annotated[
         list[str] | None,
         Argument(metavar="[SOURCE]...", help="Videos, webcam numbers, RTSP or HTTP URLs, or cameras in the config."),
     ] = None,
-    model: Model = DEFAULT_MODEL,
+    model: Annotated[str | None, Option(help="A shipped model's name, a run's folder, or an ONNX file.")] = None,
     as_json: JsonFlag = False,
     config: Annotated[Path | None, Option(help="A TOML file of cameras, zones and rules.")] = None,
     webhook: Annotated[str | None, Option(metavar="URL", help="Post each event here too.")] = None,
     threads: Threads = 1,
-    tiles: Tiles = 1,
+    tiles: Annotated[int | None, Option(min=1, help="Also look at this many parts of each side.")] = None,
+    size: Size = None,
+    labels: Annotated[
+        str | None, Option(help="What to watch for, such as smoke; by default all that the model knows.")
+    ] = None,
 ) -> None:
     """Raise alarms from cameras and videos. Ctrl-C or SIGTERM ends it."""
     from firenb.infer import watching
-    from firenb.infer.cameras import make_cameras, read_config
-    from firenb.infer.webhook import Webhook
+    from firenb.infer.cameras import Models, make_cameras, read_config
+    from firenb.outputs.webhook import Webhook
+
+    def complain(text: str) -> None:
+        err.send(printable(f"error: {text}"))
 
     cv2.setNumThreads(threads)
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # a missing webcam is a fault, told once
-    with exit_on(2, OSError, ValueError):
-        predictor, settings = load(model, threads=threads, tiles=tiles), read_config(config) if config else {}
-        cameras = make_cameras(sources or (), settings, predictor.spec.labels)
-        url, failed = webhook or settings.get("webhook"), False
-        hook = Webhook(url, lambda text: say(f"error: {text}", error=True)) if url else None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with exit_on(1, FloatingPointError), contextlib.ExitStack() as stack:
-        if hook:
-            stack.callback(hook.close)
-        with contextlib.suppress(KeyboardInterrupt):
-            for event in stack.enter_context(contextlib.closing(watching.watch(cameras, predictor))):
-                if hook:
-                    hook.send(event)
-                say(json.dumps(event.to_dict()) if as_json else _describe_event(event.to_dict()))
-                failed |= (event.reason or "").startswith(watching.UNREADABLE)
-    if failed or (hook and hook.lost):
+    getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # moved in 4.13; a missing webcam is a fault, told once
+    out, err, models, failed = Printer(sys.stdout), Printer(sys.stderr), Models(threads=threads), False
+    with exit_on(2, OSError, ValueError, TypeError):
+        options: dict[str, Any] = {"model": model, "tiles": tiles, "size": size, "webhook": webhook}
+        options["labels"] = labels and labels.split(",")
+        settings = (read_config(config) if config else {}) | {key: value for key, value in options.items() if value}
+        cameras, folder = make_cameras(sources or (), settings, models), settings.get("outbox")
+        hook = Webhook(settings["webhook"], complain, folder and Path(folder)) if settings.get("webhook") else None
+    ending = _Ending()
+    with contextlib.closing(watching.watch(cameras, models, ending.stop)) as events:
+        for event in events:
+            if hook:
+                hook.send(event)
+            elif isinstance(out.error, BrokenPipeError):  # nobody is left to tell
+                break
+            out.send(json.dumps(event.to_dict()) if as_json else printable(_describe_event(event.to_dict())))
+            failed |= (event.reason or "").startswith(watching.UNREADABLE)
+    if hook:
+        ending.wait_for(hook)
+    ending.wait_for(out)
+    for text in (left := _leftovers(out, hook)):
+        complain(text)
+    err.flush(0.5)
+    if failed or left or out.unwritten or (hook and hook.lost):
         raise typer.Exit(1)

@@ -5,87 +5,127 @@
 # %% auto #0
 __all__ = ['UNREADABLE', 'Source', 'watch']
 
-# %% ../../nbs/infer/watching.ipynb #893f7a04
+# %% ../../nbs/infer/watching.ipynb #c72e5773
 import heapq
+import math
 import queue
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from .cameras import Camera, make_cameras
+from .cameras import Camera, Models, make_cameras
 from .monitor import Event, Monitor
-from .predictor import Predictor, load
+from .predictor import Predictor
 from ..media.files import MediaError
-from ..media.frames import read_frames
+from ..media.frames import Frame, read_frames
 from ..media.live import Live, is_live
+from ..media.web import explain
 
-# %% ../../nbs/infer/watching.ipynb #bf29ca33
+# %% ../../nbs/infer/watching.ipynb #dfb3cf15
+def _with_steps(frames: Iterable[Frame]) -> Iterator[tuple[Frame, float]]:
+    """Each frame of a video, and the time to the next. An error comes after the last good frame."""
+    held, error = None, None
+    try:
+        for frame in (each for each in frames if each.time is not None):
+            if held:
+                yield held, frame.time - held.time  # type: ignore[operator]
+            held = frame
+    except Exception as caught:
+        error = caught
+    if held:
+        yield held, math.inf
+    if error:
+        raise error
+
+
 UNREADABLE = "cannot be read: "  # how the reason starts when a file fails
 
 
 def _watch_file(monitor: Monitor, stop: threading.Event) -> Iterator[Event]:
-    now, frames, rules = 0.0, 0, monitor.camera.rules
+    camera, now, frames, before = monitor.camera, 0.0, 0, math.inf
     try:
-        for frame in read_frames(monitor.camera.source, rate=monitor.camera.rate):
+        for frame, after in _with_steps(read_frames(camera.source, rate=camera.rate)):
             if stop.is_set():
                 return
-            if frame.time is not None:
-                now, frames = frame.time, frames + 1
-                yield from monitor.see(now, frame.picture.pixels)
-        if frames < 3 or now < rules.share * rules.window - 1e-6:
-            raise MediaError(monitor.camera.source, "it is too short to raise an alarm; use detect")
-    except MediaError as error:
-        monitor.fault = None  # this must be told even if the picture was blank or frozen before
-        yield from monitor.report(now, UNREADABLE + error.cause)
+            gap = (frame.time or 0) - now
+            if gap > camera.dead_after + 1 / camera.rate and gap > 3 * min(before, after):
+                monitor.fault = None  # this must be told even if the picture was blank or frozen before
+                yield from monitor.report(now + camera.dead_after, f"no frames: the recording has a gap of {gap:.0f} s")
+            now, before, frames = frame.time or 0, gap if frames else math.inf, frames + 1
+            yield from monitor.see(now, frame.picture.pixels)
+        if frames < 3 or now < camera.rules.share * camera.rules.window - 1e-6:
+            raise ValueError("it is too short to raise an alarm; use detect")
+    except Exception as error:
+        monitor.fault = None
+        yield from monitor.report(now, UNREADABLE + (error.cause if isinstance(error, MediaError) else explain(error)))
 
-# %% ../../nbs/infer/watching.ipynb #1576d6b8
+# %% ../../nbs/infer/watching.ipynb #70ebc011
 def _watch_live(monitor: Monitor, stop: threading.Event) -> Iterator[Event]:
     camera, start, last, due = monitor.camera, time.monotonic(), 0.0, 0.0
-    live = Live(camera.source, stop, max(camera.dead_after, 5), camera.verify)
+    live, trouble = Live(camera.source, stop, max(camera.dead_after, 5), camera.verify), None
     live.start()
     while not stop.wait(max(0, start + due - time.monotonic())):
         pixels, now = live.take(0.25), time.monotonic() - start
         if pixels is not None:
-            last, due = now, max(due + 1 / camera.rate, now)
-            yield from monitor.see(now, pixels)
-        elif now - last >= camera.dead_after:
-            yield from monitor.report(now, f"no frames: {live.trouble or 'the source is silent'}")
+            due = max(due + 1 / camera.rate, now)
+            try:
+                events, last, trouble = monitor.see(now, pixels), due, None
+            except Exception as error:
+                events, trouble = [], f"cannot be looked at: {explain(error)}"
+            yield from events
+        if now - last >= camera.dead_after:
+            yield from monitor.report(now, trouble or f"no frames: {live.trouble or 'the source is silent'}")
     live.join(1)
 
-# %% ../../nbs/infer/watching.ipynb #c80980f0
-def _pump(events: Iterable[Event], outbox: queue.SimpleQueue[Event | Exception | None]) -> None:
+# %% ../../nbs/infer/watching.ipynb #84cd10af
+def _pump(events: Iterable[Event], out: queue.SimpleQueue[Event | Exception]) -> None:
     try:
         for event in events:
-            outbox.put(event)
-        outbox.put(None)
+            out.put(event)
     except Exception as error:  # raised again in the caller's thread
-        outbox.put(error)
-
-# %% ../../nbs/infer/watching.ipynb #7751b358
-Source = str | int | Path | Camera
+        out.put(error)
 
 
-def watch(sources: Source | Sequence[Source], model: Predictor | None = None) -> Generator[Event, None, None]:
-    """The events of files, webcams and URLs, until the files end or, with a live source, until you stop reading."""
-    model, stop, outbox = model or load(), threading.Event(), queue.SimpleQueue[Event | Exception | None]()
-    given = [sources] if isinstance(sources, Source) else sources
-    cameras = [each for each in given if isinstance(each, Camera)]
-    if (plain := [str(each) for each in given if not isinstance(each, Camera)]) or not cameras:
-        cameras += make_cameras(plain, {}, model.spec.labels)
-    files = [_watch_file(Monitor(each, model), stop) for each in cameras if not is_live(each.source)]
-    streams = [_watch_live(Monitor(each, model), stop) for each in cameras if is_live(each.source)]
-    merged = heapq.merge(*files, key=lambda event: event.time)
-    threads = [threading.Thread(target=_pump, args=(each, outbox), daemon=True) for each in (merged, *streams)]
+def _merge(streams: Iterable[Iterable[Event]], stop: threading.Event) -> Generator[Event, None, None]:
+    out, deadline = queue.SimpleQueue[Event | Exception](), math.inf
+    threads = [threading.Thread(target=_pump, args=(each, out), daemon=True) for each in streams]
     try:
         for thread in threads:
             thread.start()
-        for _ in threads:
-            while (event := outbox.get()) is not None:
-                if isinstance(event, Exception):
-                    raise event
-                yield event
+        while (time.monotonic() < deadline and any(each.is_alive() for each in threads)) or not out.empty():
+            deadline = min(deadline, time.monotonic() + 1.5) if stop.is_set() else deadline
+            try:
+                event = out.get(timeout=0.05)
+            except queue.Empty:
+                continue
+            if isinstance(event, Exception):
+                raise event
+            yield event
     finally:
-        stop.set()
+        deadline = min(deadline, time.monotonic() + 10)
         for thread in filter(threading.Thread.is_alive, threads):
-            thread.join()
+            stop.set()
+            thread.join(max(0, deadline - time.monotonic()))
+
+# %% ../../nbs/infer/watching.ipynb #c686056e
+Source = str | int | Path | Camera
+
+
+def watch(
+    sources: Source | Sequence[Source], model: Predictor | Models | None = None, stop: threading.Event | None = None
+) -> Generator[Event, None, None]:
+    """The events of files, webcams and URLs, until the files end, or you stop reading or set `stop`."""
+    models, stop = model if isinstance(model, Models) else Models(model), stop or threading.Event()
+    given = [sources] if isinstance(sources, Source) else sources
+    cameras = [each for each in given if isinstance(each, Camera)]
+    if (plain := [str(each) for each in given if not isinstance(each, Camera)]) or not cameras:
+        cameras += make_cameras(plain, {}, models)
+    files, streams = [], []
+    for camera in cameras:
+        predictor = models.get(camera.model, camera.tiles, camera.size)
+        if is_live(camera.source):
+            streams.append(_watch_live(Monitor(camera, predictor, first_id=time.time_ns() // 10**6), stop))
+        else:
+            files.append(_watch_file(Monitor(camera, predictor), stop))
+    return _merge([heapq.merge(*files, key=lambda event: event.time), *streams], stop)
