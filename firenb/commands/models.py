@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['train', 'evaluate', 'export']
 
-# %% ../../nbs/commands/models.ipynb #34f0da49
+# %% ../../nbs/commands/models.ipynb #32efcc99
 import itertools
 import json
 import shutil
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
+from .clips import choose_split, evaluate_clips
 from .console import Data, JsonFlag, Model, Names, Size, Threads, Tiles, exit_on, read_data, say
 from ..infer.predictor import DEFAULT_MODEL, load
 from ..media.files import replacing
@@ -47,7 +47,7 @@ def train(
         say(f"training {recipe.model} for {' and '.join(recipe.labels)}" + f", not {others}" * bool(others), error=True)
         say(str(runs.train(recipe, own_splits(dataset), out).folder))
 
-# %% ../../nbs/commands/models.ipynb #39321b06
+# %% ../../nbs/commands/models.ipynb #6941fa87
 def evaluate(
     path: Data,
     model: Model = DEFAULT_MODEL,
@@ -59,7 +59,7 @@ def evaluate(
     tiles: Tiles = 1,
     size: Size = None,
 ) -> None:
-    """Score a model on labelled pictures, and save its curves and worst errors."""
+    """Score a model on labelled pictures, or its alarms on a CSV list of clips, and save the errors."""
     from firenb.report.review import Review
 
     with exit_on(2, OSError, ValueError):
@@ -69,12 +69,11 @@ def evaluate(
         if folder.exists() and any(folder.iterdir()):
             raise FileExistsError(f"{folder} is not empty")
     with exit_on(1, OSError, ValueError, FloatingPointError):
-        dataset = read_data(path, names).whole()
-        say(str(dataset), error=True, lines=True)
-        splits = dataset.splits
-        split = split or next(name for name in ("test", "val", "all", "train") if name in splits)
-        if split not in splits:
-            raise typer.BadParameter(f"there is no split {split!r}; choose from {', '.join(splits)}")
+        if path.suffix.lower() == ".csv":
+            evaluate_clips(path, predictor, split, as_json, folder)
+            return
+        splits = read_data(path, names).whole().splits
+        split = choose_split(split, splits)
         review = Review(predictor, splits[split])
         review.save(folder)
     for name, row in review.scores.to_dict("index").items():
