@@ -66,7 +66,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/experiments/profiles.ipynb #6aa6a362
+# %% ../../nbs/experiments/profiles.ipynb #a2ccc1c7
 EMBER_THAWED = (
     *("trunk.by8", "trunk.by16", "trunk.by32", "trunk.wide"),
     *("pyramid", "flames", "towers", "sides", "scores", "drop", "scene"),
@@ -115,6 +115,22 @@ _FIELD = Recipe(
     peak=0.5,
     mining=0.33,
     repeats=(("fss", 3),),
+)
+_SIDES = (160, 192, 224, 224, 256, 256, 256, 288, 288, 320, 320, 320, 384, 512)
+_LARGE = replace(
+    _FIELD,
+    size=320,
+    epochs=6,
+    rate=0.0017,
+    warmup=0.02,
+    final_rate=0.02,
+    augment=replace(_FIELD.augment, sides=_SIDES, paste=0.05, camera=0.15, crop=0.15),
+    start="{4}",
+    peak=1.0,
+    mining=0.37,
+    repeats=(("fss", 3), ("khan", 2), ("bilkent", 2)),
+    budget=(0.0055, 0.003),
+    int8=True,
 )
 _EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN)
 _SCRATCH = Recipe(

@@ -10,8 +10,8 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-# %% ../../nbs/infer/spec.ipynb #e7fda502
-# Format 3 lacks `sizes`; 2 also `vote` and `gain`; 1 also `window`, `surround` and `mask_threshold`.
+# %% ../../nbs/infer/spec.ipynb #0580ba08
+# Format 3 lacks `sizes` and `calibration`; 2 also `vote` and `gain`; 1 also `window`, `surround` and `mask_threshold`.
 MODEL_FORMAT = 4
 WANT_FLAMES = "want_flames"  # since format 4, an optional input: false skips the mask
 STRIDE = 32
@@ -24,7 +24,7 @@ def check_format(record: dict[str, Any], newest: int, what: object) -> dict[str,
         raise ValueError(f"{what} has format {record['format']}, and this firenb reads up to {newest}: upgrade it")
     return {key: value for key, value in record.items() if key != "format"}
 
-# %% ../../nbs/infer/spec.ipynb #457eec1c
+# %% ../../nbs/infer/spec.ipynb #c9929475
 @dataclass(frozen=True)
 class ModelSpec:
     """What is needed, beyond the graph, to run a model."""
@@ -42,6 +42,9 @@ class ModelSpec:
     vote: float | None = None  # if set, a box is the mean of the candidates that overlap it by more than this
     gain: float = 1.0  # the most that an underexposed picture is brightened by
     sizes: tuple[int, int] | None = None  # if set, the graph takes any shape, with a longest side in this range
+    calibration: tuple[tuple[float, ...], ...] | None = (
+        None  # a slope and an offset a label, on the log of the evidence
+    )
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The width and height at which the network sees a picture of this shape."""
@@ -67,4 +70,6 @@ class ModelSpec:
     def from_json(cls, text: str) -> "ModelSpec":
         record = check_format(json.loads(text), MODEL_FORMAT, "the model")
         record.update(labels=tuple(record["labels"]), thresholds=tuple(record["thresholds"]))
-        return cls(**record | {"sizes": tuple(record.get("sizes") or ()) or None})
+        record.update(sizes=tuple(record.get("sizes") or ()) or None)
+        record.update(calibration=tuple(map(tuple, record.get("calibration") or ())) or None)
+        return cls(**record)

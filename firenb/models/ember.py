@@ -83,11 +83,11 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #f4ebec5e
+# %% ../../nbs/models/ember.ipynb #23295f27
 class Ember(Network):
     """firenb's own network."""
 
-    task, vote = "ember", 0.6
+    task, vote, calibrates = "ember", 0.6, True
     per_label = ("scores.", "scene.", "mix")  # the weights that have a row for each label
     mix: Tensor
     taught: Tensor
@@ -102,7 +102,7 @@ class Ember(Network):
         for name, bias in self.named_parameters():
             if name.startswith(("scores.", "flames.blend.1")) and name.endswith("bias"):
                 nn.init.constant_(bias, math.log(0.01))  # most places are empty
-        self.register_buffer("mix", torch.tensor([0.0, 1.0, 0.0]).repeat(classes, 1))  # scene, cell, offset
+        self.register_buffer("mix", torch.tensor([0.5, 1.0, 0.5]).repeat(classes, 1))  # scene, cell, offset
         self.register_buffer("taught", torch.tensor([True, True]))  # boxes, flames
         self.gives = ["boxes", "flames"]
         self.register_load_state_dict_post_hook(Ember._read_taught)
@@ -123,30 +123,18 @@ class Ember(Network):
         scene = self.scene(self.drop(mean)).flatten(1).float()
         return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (maps[1], wide))
 
-    def evidence(self, raw: Raw) -> Tensor:
-        """B×L: the logits that decide a verdict, before `mix` calibrates them."""
-        return raw.scores.amax(1) if "boxes" in self.gives else raw.scene
-
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         raw = self(images)
-        by_scene, by_cell, offset = self.mix.T
-        shared = by_scene * raw.scene + offset
-        outputs = {"verdict": shared.sigmoid()}
+        best = raw.scores.amax(1) if "boxes" in self.gives else torch.zeros_like(raw.scene)
+        outputs = {"verdict": (self.mix[:, 0] * raw.scene + self.mix[:, 1] * best + self.mix[:, 2]).sigmoid()}
         if "boxes" in self.gives:
-            scores = (by_cell * raw.scores + shared[:, None]).sigmoid()
             size = raw.boxes.new_tensor([images.shape[3], images.shape[2]] * 2)
-            outputs = {"verdict": scores.amax(1), "boxes": raw.boxes / size, "scores": scores}
+            outputs |= {"boxes": raw.boxes / size, "scores": raw.scores.sigmoid()}
         return outputs | ({"flames": raw.flames.sigmoid()} if "flames" in self.gives else {})
 
     def adapt(self, samples: Sequence[Sample], size: int) -> None:
         self.taught[0], self.taught[1] = any(each.boxes for each in samples), any(each.mask for each in samples)
         self._read_taught()
-        self.choose_judge()
-
-    def choose_judge(self) -> None:
-        """Before training, leave the verdict to the cells alone if there are boxes, and otherwise to the scene."""
-        if bool(self.mix[:, 0].any()) == (by_cell := "boxes" in self.gives):
-            self.mix[:] = self.mix.new_tensor([not by_cell, by_cell, 0])
 
     def _read_taught(self, *_: object) -> None:
         self.gives = [name for name, taught in zip(("boxes", "flames"), self.taught, strict=True) if taught]

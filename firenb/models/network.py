@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #c192dad5
+# %% ../../nbs/models/network.ipynb #164b2d8b
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
     task = "classify"
     stride = 32  # the input's sides must be multiples of this
     vote: float | None = None  # as in the model file
+    calibrates = False  # whether its model file's scores are made into probabilities on `val`
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         """The outputs that `firenb.load` reads."""

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['SIZES', 'Run', 'save_tuned', 'export', 'train']
 
-# %% ../../nbs/train/runs.ipynb #8eef4a97
+# %% ../../nbs/train/runs.ipynb #b9c40649
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import pandas as pd
 import torch
@@ -26,12 +25,10 @@ from ..infer.predictor import RUN_MODEL, RUN_WEIGHTS, Predictor, load, shipped_m
 from ..infer.spec import ModelSpec
 from ..measure.evaluation import evaluate
 from ..measure.records import read_record, write_record
-from ..measure.verdicts import budget_threshold
 from ..media.files import replacing
-from ..models.ember import Ember
 from ..models.network import Network
 from ..models.registry import build
-from .calibration import calibrate
+from .calibration import UNCALIBRATED, tune
 from .fitting import CHECKPOINT, fit
 from .launching import launch
 from .recipe import Recipe
@@ -76,29 +73,22 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.folder.name}: best epoch {self.record['best_epoch']} of {self.recipe.epochs}>"
 
-# %% ../../nbs/train/runs.ipynb #490c2d6a
+# %% ../../nbs/train/runs.ipynb #0575070b
 def save_tuned(
     graph: onnx.ModelProto, spec: ModelSpec, val: Sequence[Sample], path: Path, budget: Sequence[float] | None = None
 ) -> ModelSpec:
-    """Write a model file, with thresholds from `val` if there is any: the best, or those for a `budget` on `calm`."""
+    """Write a model file, tuned on `val` if there is any."""
     save_model(graph, spec, path)
     if val:
-        evaluation = evaluate(load(path), val)
-        thresholds = tuple(map(evaluation.threshold, spec.labels))
-        if budget and (calm := np.array([sample.set_name == "calm" for sample in val])).any():
-            scored = (evaluation.verdicts[label] for label in spec.labels)
-            negatives = (chances[calm[pictures]] for pictures, _, _, chances in scored)
-            thresholds = tuple(map(budget_threshold, negatives, budget))
-        spec = replace(spec, thresholds=thresholds, mask_threshold=evaluation.mask_threshold())
-        save_model(graph, spec, path)
+        save_model(graph, spec := tune(load(path), val, budget), path)
     return spec
 
-# %% ../../nbs/train/runs.ipynb #9af67a9b
+# %% ../../nbs/train/runs.ipynb #b503ce91
 SIZES = (160, 640)  # that a network which was trained at several sizes takes
 
 
 def export(network: Network, recipe: Recipe, splits: Splits, folder: Path) -> ModelSpec:
-    """Calibrate the network and write the run's model file, with thresholds chosen on `val`, or 0.5 without it."""
+    """Write the run's model file, with thresholds chosen on `val`, or 0.5 without it."""
     neutral, origin, path = (0.5,) * len(recipe.labels), {"run": folder.name}, folder / RUN_MODEL
     spec = ModelSpec(recipe.model, recipe.labels, recipe.size, recipe.size, neutral, origin=origin, vote=network.vote)
     if recipe.augment.sides:
@@ -106,8 +96,8 @@ def export(network: Network, recipe: Recipe, splits: Splits, folder: Path) -> Mo
     if regions := recipe.regions:
         spec = replace(spec, name=f"{spec.name}-superpixel", superpixels=regions.count)
         spec = replace(spec, window=regions.window, surround=regions.surround)
-    if isinstance(network, Ember) and splits.val:
-        calibrate(network, splits.val, spec)
+    if network.calibrates:
+        spec = replace(spec, calibration=(UNCALIBRATED,) * len(recipe.labels))
     graph = to_onnx(network, spec.window or recipe.size, spec.window or recipe.size, any_shape=bool(spec.sizes))
     if recipe.int8:
         pictures = [sample.image for sample in thin(splits.train, CALIBRATION_PICTURES)]

@@ -63,7 +63,7 @@ def _pruned(weights: dict[str, Tensor], filters: int, at_random: bool) -> dict[s
     keep_filters(conv, norm, donor.body.fc, torch.randperm(conv.out_channels)[:filters] if at_random else kept)
     return donor.state_dict()
 
-# %% ../../nbs/train/transfer.ipynb #8a044557
+# %% ../../nbs/train/transfer.ipynb #048374f5
 def load_weights(network: Network, weights: dict[str, Tensor], last_layer: bool, at_random: bool = False) -> None:
     """Give `network` its share of `weights`, which may be a larger network's. `at_random` prunes without ranking."""
     if isinstance(network, ShuffleNet) and "body.conv5.0.weight" in weights:
@@ -78,8 +78,6 @@ def load_weights(network: Network, weights: dict[str, Tensor], last_layer: bool,
     if unfit := [name for name, own in wanted.items() if name not in weights or weights[name].shape != own.shape]:
         raise ValueError(f"the starting weights are another network's: they have no {unfit[0]} of the right shape")
     network.load_state_dict({name: weights[name] for name in wanted}, strict=False)
-    if isinstance(network, Ember):
-        network.choose_judge()
 
 # %% ../../nbs/train/transfer.ipynb #80e5c38c
 def train_only(network: nn.Module, names: tuple[str, ...]) -> None:
