@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Regions', 'label_regions', 'cut_regions']
 
-# %% ../../nbs/data/regions.ipynb #1c5544a2
+# %% ../../nbs/data/regions.ipynb #ecb994b2
 import hashlib
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,13 +77,23 @@ def _write(frames: Sequence[Sample], size: int, regions: Regions, folder: Path) 
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(view).save(path, compress_level=1)
 
-# %% ../../nbs/data/regions.ipynb #5403e845
+# %% ../../nbs/data/regions.ipynb #b24a9c5d
+def _trial(frame: Sample, regions: Regions) -> int:
+    """A checksum of how one small frame is cut, so that the cache hides no change in the cutting."""
+    segments = segment(picture := resize(read_image(frame.image, 96).pixels, 96, 96), regions.count)
+    views = isolate(picture, segments, regions.window, regions.surround)
+    drawn = _draw(np.arange(40) % 2, np.arange(40.0), 10)
+    return zlib.crc32(b"".join(each.tobytes() for each in (*views, label_regions(frame, segments), drawn)))
+
+
 def cut_regions(frames: Sequence[Sample], size: int, regions: Regions) -> list[Sample]:
     """Labelled pictures of single regions, from frames stretched to `size`. They are made once."""
     if not (masked := [frame for frame in frames if frame.mask]):
         raise ValueError("superpixels are labelled from masks, and these pictures have none")
     frames = masked + thin([frame for frame in frames if not frame.mask], len(masked))
-    name = hashlib.sha256(f"{fingerprint(frames)} {size} {regions}".encode()).hexdigest()[:16]
+    name = hashlib.sha256(f"{fingerprint(frames)} {size} {regions} {_trial(masked[0], regions)}".encode()).hexdigest()[
+        :16
+    ]
     folder = cache_folder() / "regions" / name
     with FileLock(folder / ".lock"):
         if not (folder / ".done").exists():
