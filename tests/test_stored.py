@@ -9,6 +9,8 @@ from conftest import ROOT
 
 import firenb
 from firenb.data.datasets import read_dataset
+from firenb.measure.probes import changed_parts
+from firenb.measure.records import read_probe
 from firenb.train.runs import Run
 
 FORMAT_1 = ROOT / "tests/stored/format-1"
@@ -77,3 +79,11 @@ def test_a_format_4_model_runs():
         result = firenb.load(ROOT / "tests/stored/format-4/model.onnx", size=size)(frame)
         assert result.scores.tolist() == pytest.approx([0.9, 0.45]) and "flames" not in vars(result)
         assert result.flames.shape == shape and (result.mask == (frame[..., 0] > 0)).all()
+
+
+def test_a_format_2_run_opens_with_its_probes_and_predictions():
+    run = Run(ROOT / "tests/stored/format-2/yolov5s-lightweight-7077e1ee-ad50991a")
+    stored = run.scores("boxes")
+    assert run.folder.name.startswith(run.recipe.key) and "network" in read_probe(run.folder / "probe.json")
+    assert changed_parts(stored["probe"], {"boxes/mAP": "2 +- 1e-05"}) == ["boxes/mAP"]
+    assert run.predictions("boxes").scores()["boxes/mAP"] == stored["scores"]["boxes/mAP"]["value"] > 0

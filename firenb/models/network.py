@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #164b2d8b
+# %% ../../nbs/models/network.ipynb #67d15cb4
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
@@ -32,6 +32,11 @@ class Network(nn.Module):
         if images.shape[-1] % self.stride or images.shape[-2] % self.stride:
             sides = tuple(images.shape[2:])
             raise ValueError(f"this network needs sides that are multiples of {self.stride}, not {sides}")
+
+    def check_size(self, name: str, size: int) -> None:
+        """Refuse a recipe's size that the network, which is called `name`, cannot take."""
+        if size % self.stride:
+            raise ValueError(f"{name} needs a size that is a multiple of {self.stride}, not {size}")
 
     def adapt(self, samples: Sequence[Sample], size: int) -> None:
         """Fit to the training data whatever is not learnt by gradient, such as anchors."""

@@ -183,14 +183,14 @@ class WholeCheckpoints(TorchCheckpointIO):
             file.flush()
             os.fsync(file.fileno())
 
-# %% ../../nbs/train/fitting.ipynb #560f260b
+# %% ../../nbs/train/fitting.ipynb #777b77c3
 def _pictures(recipe: Recipe, splits: Splits) -> tuple[Recipe, Splits]:
     """What the network really sees, and the recipe at that size."""
     train, val = thin(splits.train, recipe.pictures), [] if recipe.imitate else splits.val
     if regions := recipe.regions:
         train = cut_regions(train, recipe.size, regions)
         val = val and cut_regions(val, recipe.size, replace(regions, samples=max(2, regions.samples // 10)))
-        recipe = replace(recipe, size=regions.window or recipe.size)
+        recipe = replace(recipe, size=recipe.input_size)
     if "fire" not in recipe.labels:  # masks show only flames
         train = [replace(sample, mask=None) for sample in train]
     if min(recipe.batch, len(train)) < 2 * (processes := launch().processes) > 2:
@@ -207,8 +207,7 @@ def new_network(recipe: Recipe, samples: Sequence[Sample]) -> Network:
     """The recipe's network with its seed's random weights, ready to learn from these samples."""
     torch.manual_seed(recipe.seed)
     network = build(recipe.model, len(recipe.labels))
-    if recipe.size % network.stride:
-        raise ValueError(f"{recipe.model} needs a size that is a multiple of {network.stride}, not {recipe.size}")
+    network.check_size(recipe.model, recipe.size)
     network.adapt(samples, recipe.size)
     for layer in network.modules():
         if isinstance(layer, StochasticDepth):

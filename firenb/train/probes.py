@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['probe_training']
 
-# %% ../../nbs/train/probes.ipynb #3d4dbdec
+# %% ../../nbs/train/probes.ipynb #6c7d43dd
 import copy
 import tempfile
 from dataclasses import replace
@@ -27,9 +27,11 @@ from firenb.measure.probes import (
     fixed_samples,
     look_at,
     numbers,
+    probe_side,
     sketch,
     tensors_in,
 )
+from ..measure.quiet import quiet
 from ..models.network import Network
 from ..models.registry import NETWORKS, build
 from .averaging import MovingAverage
@@ -76,10 +78,10 @@ def _data(recipe: Recipe, samples: list[Sample]) -> Probe:
     flames = [each.flames.float().mean().nan_to_num() for each in batches]
     return {"pictures": sketch([colours, sharpness, flames], 1e-2), "targets": sketch(targets)}
 
-# %% ../../nbs/train/probes.ipynb #cd56931d
+# %% ../../nbs/train/probes.ipynb #018e7fe7
 def _network(recipe: Recipe, samples: list[Sample], folder: Path, validated: bool) -> Probe:
-    network = new_network(replace(recipe, seed=0), samples)
-    probe, side = _transfer(recipe, network), 2 * network.stride
+    network = new_network(replace(recipe, seed=0, size=recipe.input_size), samples)
+    probe, side = _transfer(recipe, network), probe_side(recipe.model, network, recipe.input_size)
     if recipe.guide:
         np.save(folder / "features.npy", np.random.RandomState(0).randn(len(samples), PATCHES**2, CHANNELS))
         network.add_module("guide", Guide(folder / "features.npy"))
@@ -135,10 +137,10 @@ def _updates(recipe: Recipe) -> Probe:
         "averaging": numbers(followed, 1e-5),
     }
 
-# %% ../../nbs/train/probes.ipynb #a2b4a57f
+# %% ../../nbs/train/probes.ipynb #0c6ac128
 def probe_training(recipe: Recipe, validated: bool = True) -> Probe:
     """The probe of a run of this recipe. Without `validated`, of one that has no `val` pictures."""
-    with torch.random.fork_rng([]), torch.enable_grad(), tempfile.TemporaryDirectory() as folder:
+    with torch.random.fork_rng([]), torch.enable_grad(), quiet(), tempfile.TemporaryDirectory() as folder:
         torch.default_generator.manual_seed(0)
         samples, probe = _samples(recipe), _updates(recipe)
         return _network(recipe, samples, Path(folder), validated) | _data(recipe, samples) | probe

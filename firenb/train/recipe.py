@@ -22,7 +22,7 @@ def _tuples(value: Any) -> Any:
         return {key: _tuples(each) for key, each in value.items()}
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
-# %% ../../nbs/train/recipe.ipynb #37fdb390
+# %% ../../nbs/train/recipe.ipynb #5682eb38
 @dataclass(frozen=True)
 class Recipe:
     """How to train one network."""
@@ -78,6 +78,11 @@ class Recipe:
         fields: dict[str, Any] = _tuples(record) | {"augment": Augment(**_tuples(record["augment"]))}
         fields["regions"] = Regions(**record["regions"]) if "regions" in record else None
         return cls(**fields)
+
+    @property
+    def input_size(self) -> int:
+        """The side of what the network sees: a superpixel's window, or else the picture."""
+        return (self.regions and self.regions.window) or self.size
 
     @property
     def all_passes(self) -> int:
