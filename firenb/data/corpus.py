@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPLITS', 'READERS', 'FIELD_SETS', 'Row', 'LISTS', 'read_table', 'read_lists', 'Corpus']
 
-# %% ../../nbs/data/corpus.ipynb #5f0a85b1
+# %% ../../nbs/data/corpus.ipynb #a99d62b1
 import csv
 import hashlib
 import os
@@ -14,13 +14,26 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from .labels import list_images, read_class_folders, read_masks, read_voc, read_yolo
+from .classes import ClassNames
+from .labels import blame, list_images, read_class_folders, read_masks, read_text, read_voc, read_yolo
+from .layouts import YAML_SUFFIXES, read_yaml
 from .places import data_folder
 from .samples import LABELS, Sample, Splits
 
-# %% ../../nbs/data/corpus.ipynb #195aff74
+# %% ../../nbs/data/corpus.ipynb #f95f4b72
+def _class_names(folder: Path) -> list[str]:
+    """What a `data.yaml` or a list of classes in this folder calls YOLO's ids."""
+    files = sorted(folder.glob("[!.]*"))
+    lists = [read_yaml(file).get("names") for file in files if file.suffix.lower() in YAML_SUFFIXES]
+    listings = [file for file in files if file.name.lower() == "classes.txt" or file.suffix == ".names"]
+    lists += [read_text(file).strip().splitlines() for file in listings]
+    with blame(folder):
+        return ClassNames().name_ids([names for names in lists if names])
+
+
 def _read_boxes(folder: Path) -> list[Sample]:
-    return read_yolo(folder, LABELS, verbatim=True)  # stored runs hold a fingerprint of every row
+    names = _class_names(folder.parent) or _class_names(folder.parent.parent) or LABELS
+    return read_yolo(folder, names, verbatim=True)  # stored runs hold a fingerprint of every row
 
 
 def _read_negatives(folder: Path) -> list[Sample]:
