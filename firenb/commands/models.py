@@ -19,7 +19,7 @@ from .console import Data, JsonFlag, Model, Names, Size, Threads, Tiles, exit_on
 from ..infer.predictor import DEFAULT_MODEL, load
 from ..media.files import replacing
 
-# %% ../../nbs/commands/models.ipynb #19947ad7
+# %% ../../nbs/commands/models.ipynb #3ed402de
 def train(
     path: Data,
     model: Annotated[
@@ -32,6 +32,7 @@ def train(
     seed: Annotated[int, Option(min=0)] = 0,
     start: Annotated[Path | None, Option(exists=True, help="An earlier run's folder to go on from.")] = None,
     out: Annotated[Path, Option(file_okay=False, help="The folder of runs.")] = Path("runs"),
+    force: Annotated[bool, Option("--force", help="Train again, even if the run is there. It is kept.")] = False,
 ) -> None:
     """Train on your own pictures, and print the run's folder. Run it again to go on after an interruption."""
     with exit_on(1, OSError, ValueError, FloatingPointError):
@@ -45,7 +46,7 @@ def train(
             recipe = own_recipe(dataset, model, start, epochs=epochs, size=size, batch=batch, seed=seed)
         others = ", ".join(sorted({label for each in dataset.samples for label in each.present} - {*recipe.labels}))
         say(f"training {recipe.model} for {' and '.join(recipe.labels)}" + f", not {others}" * bool(others), error=True)
-        say(str(runs.train(recipe, own_splits(dataset), out).folder))
+        say(str(runs.train(recipe, own_splits(dataset), out, force=force).folder))
 
 # %% ../../nbs/commands/models.ipynb #6941fa87
 def evaluate(

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from .console import JsonFlag, Size, Threads, exit_on, say
 from ..infer.predictor import DEFAULT_MODEL, shipped_models
 
-# %% ../../nbs/commands/study.ipynb #edf98f32
+# %% ../../nbs/commands/study.ipynb #e6ba217a
 def study(
     names: Annotated[list[str] | None, Argument(metavar="[STUDY]...", help="Only these studies.")] = None,
     profile: Annotated[
@@ -23,12 +23,25 @@ def study(
     ] = None,
     redraw: Annotated[bool, Option("--redraw", help="Rebuild tables and plots from stored metrics alone.")] = False,
     out: Annotated[Path | None, Option(help="A folder to use in place of reports/.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Of every run.")] = None,
+    size: Annotated[int | None, Option(min=32, help="Of every run's pictures.")] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    data: Annotated[Path | None, Option(exists=True, help="Your own dataset, in place of the corpus.")] = None,
+    classes: Annotated[str | None, Option("--names", help="What its classes mean, as for `firenb train`.")] = None,
+    only: Annotated[str | None, Option(help="Sections or networks of one study, such as table3,yolov5s.")] = None,
+    force: Annotated[bool, Option("--force", help="Train and measure again. Earlier runs are kept.")] = False,
+    accept: Annotated[
+        bool, Option("--accept", help="Redraw, and record that today's code would have made the stored results.")
+    ] = False,
 ) -> None:
-    """Run the study notebooks. Finished runs are skipped, and interrupted ones go on."""
+    """Run the study notebooks. Finished runs are skipped unless their code has changed, and interrupted ones go on."""
     from firenb.experiments.execute import StudyError, run_study
+    from firenb.experiments.settings import Settings
 
     with exit_on(2, ValueError), exit_on(1, StudyError, OSError):
-        for folder in run_study(profile or ("standard" if redraw else "demo"), redraw, out, names or ()):
+        settings = Settings(epochs, size, seed, data and data.absolute(), classes, only)
+        profile = profile or ("standard" if redraw or accept else "demo")
+        for folder in run_study(profile, redraw, out, names or (), settings, force=force, accept=accept):
             say(str(folder))
 
 # %% ../../nbs/commands/study.ipynb #fb4dd062

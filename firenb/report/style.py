@@ -15,12 +15,18 @@ import numpy as np
 from cycler import cycler
 from matplotlib.figure import Figure
 
-# %% ../../nbs/report/style.ipynb #09a1a386
+# %% ../../nbs/report/style.ipynb #61f85b60
 class Plot(Figure):
     """A figure that shows itself in a notebook, with no pyplot and no backend to set up."""
 
     def png(self, dpi: int = 130) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png", dpi=dpi, metadata={"Software": None})
+        return buffer.getvalue()
+
+    def pdf(self) -> bytes:
+        """With TrueType fonts, since publishers refuse matplotlib's default Type 3, and with no date."""
+        with matplotlib.rc_context({"pdf.fonttype": 42}):
+            self.savefig(buffer := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
         return buffer.getvalue()
 
     def _repr_png_(self) -> bytes:

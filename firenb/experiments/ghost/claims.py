@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['STUDY', 'ghost_claims']
 
-# %% ../../../nbs/experiments/ghost/claims.ipynb #16919936
+# %% ../../../nbs/experiments/ghost/claims.ipynb #a8558b01
 import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 
 from ..claims import Claim, Finding, Tables, gain, noted, ratio, size, stated
+from .paper import PAPER_MS
 from ..study import Study
 from ...models.yolo import VARIANTS
 
@@ -53,7 +54,7 @@ def _accuracy(tables: Tables) -> Iterator[Claim]:
     for a in (2, 3):
         yield f"Figure 7: plain CIoU is better than Alpha-IoU with a = {a}", STUDY, partial(power, a)
 
-# %% ../../../nbs/experiments/ghost/claims.ipynb #5d508e65
+# %% ../../../nbs/experiments/ghost/claims.ipynb #b074df32
 def _unsteady(study: Study) -> Finding:
     runs = (study.run(dataclasses.replace(study.profile.powers, iou_power=a)) for a in (1, 2, 3))
     plain, *higher = (int((run.history["loss"][: run.recipe.epochs // 2].diff() > 0).sum()) for run in runs)
@@ -79,7 +80,8 @@ def _speed(tables: Tables) -> Iterator[Claim]:
     def fastest() -> Finding:
         return ratio(1, min(map(lead, VARIANTS[:-1])))._replace(reported="the fastest", reason="its lead over the next")
 
-    yield "In MNN on one core, Lightweight is faster than YOLOv5s", STUDY, lambda: ratio(140 / 60, lead(VARIANTS[0]))
+    theirs = PAPER_MS["MNN", VARIANTS[0]] / PAPER_MS["MNN", VARIANTS[-1]]
+    yield "In MNN on one core, Lightweight is faster than YOLOv5s", STUDY, lambda: ratio(theirs, lead(VARIANTS[0]))
     yield "Lightweight is the fastest of the four", STUDY, fastest
 
 # %% ../../../nbs/experiments/ghost/claims.ipynb #12f71ffd

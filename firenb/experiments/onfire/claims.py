@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['STUDY', 'SHUFFLE', 'NAS', 'COMPARISONS', 'onfire_claims']
 
-# %% ../../../nbs/experiments/onfire/claims.ipynb #f10dd695
+# %% ../../../nbs/experiments/onfire/claims.ipynb #0223f03c
 from collections.abc import Iterator
 from functools import partial
 
 from ..claims import Claim, Finding, Score, Tables, not_run, noted, ranking, ratio, size, stated
-from .rows import V1, V3, V4
+from .paper import CHOSEN_ACCURACY, NARROW_ACCURACY, PLATFORMS, V1, V3, V4, printed
 
-# %% ../../../nbs/experiments/onfire/claims.ipynb #323413dc
+# %% ../../../nbs/experiments/onfire/claims.ipynb #7e1e6209
 STUDY, SHUFFLE, NAS = "study/onfire", "shufflenet-onfire", "nasnet-onfire"
 
 
@@ -27,15 +27,16 @@ def _sizes(tables: Tables) -> Iterator[Claim]:
         for column in ("parameters", "last convolution"):
             counts = int(row[f"paper {column}"]), int(row[column]), "the filters that its row says are pruned"
             yield f"Table II: {column} of {row['network']}", STUDY, partial(stated, *counts)
-    for name, reported in {"firenet": 68.3, V1: 1.2, V3: 0.96, V4: 7.18}.items():
+    for name, number in {"firenet": 5, V1: 5, V3: 6, V4: 6}.items():
+        reported = printed(number, name, "C")
         yield f"Tables V and VI: millions of parameters of {name}", STUDY, partial(millions, name, reported)
-    released = "the authors' released weights"
-    yield f"Millions of parameters of {NAS}", "models/nasnet", lambda: stated(3.2, round(cost(NAS, "C"), 1), released)
+    released, nas = "the authors' released weights", printed(5, NAS, "C")
+    yield f"Millions of parameters of {NAS}", "models/nasnet", lambda: stated(nas, round(cost(NAS, "C"), 1), released)
     yield "ShuffleNet is smaller than FireNet", STUDY, lambda: ratio(437, cost("firenet", "C") / cost(SHUFFLE, "C"))
     yield "ShuffleNet is smaller than any earlier network", STUDY, lambda: ratio(6, cost(V3, "C") / cost(SHUFFLE, "C"))
     yield "ShuffleNet's A:C is above InceptionV1's", STUDY, lambda: ratio(7.8, cost(SHUFFLE, "A:C") / cost(V1, "A:C"))
 
-# %% ../../../nbs/experiments/onfire/claims.ipynb #8f2507dc
+# %% ../../../nbs/experiments/onfire/claims.ipynb #9d5e437d
 def _variants(tables: Tables) -> Iterator[Claim]:
     def best(**where: object) -> Score:
         table = tables.read("onfire/table1").sort_values("A")
@@ -44,7 +45,8 @@ def _variants(tables: Tables) -> Iterator[Claim]:
         return Score(*table.iloc[-1][["A", "A low", "A high"]])
 
     wide, narrow, third = ({"filters": 1056}, {"filters": 480}, {"network": "nasnet-v03"})
-    yield "Narrow NasNets are less accurate", STUDY, lambda: ranking("0.95 against 0.77", best(**wide), best(**narrow))
+    reported = f"{CHOSEN_ACCURACY} against {NARROW_ACCURACY}"
+    yield "Narrow NasNets are less accurate", STUDY, lambda: ranking(reported, best(**wide), best(**narrow))
     yield "Variant 3 is as accurate as any NasNet", STUDY, lambda: ranking("the best", best(**third), best(), False)
 
 
@@ -93,11 +95,11 @@ def _comparisons(tables: Tables) -> Iterator[Claim]:
         claim = f"Table {'III' if number == 3 else 'IV'}, {score}: {first} is {relation} {second}"
         yield claim, STUDY, partial(_compared, tables, number, score, first, second, strictly)
 
-# %% ../../../nbs/experiments/onfire/claims.ipynb #48e1cd64
+# %% ../../../nbs/experiments/onfire/claims.ipynb #19d4cf46
 def _speeds(tables: Tables) -> Iterator[Claim]:
-    def lead(number: int, other: str, reported: float) -> Finding:
+    def lead(number: int, other: str) -> Finding:
         ours, theirs = (tables.row(f"onfire/table{number}", network=name)["fps"] for name in (SHUFFLE, other))
-        return ratio(reported, ours / theirs)
+        return ratio(printed(number, SHUFFLE, "fps") / printed(number, other, "fps"), ours / theirs)
 
     def on_gpu(name: str) -> Finding:
         cpu, gpu = (
@@ -108,31 +110,32 @@ def _speeds(tables: Tables) -> Iterator[Claim]:
             return not_run(f"{reported:.1f}×", "a GPU")
         return ratio(reported, float(gpu["fps"]) / float(cpu["fps"]))
 
-    for other, reported in {"firenet": 40 / 17, V1: 40 / 8.4, NAS: 40 / 7}.items():
-        yield f"Table V: ShuffleNet is faster than {other}", STUDY, partial(lead, 5, other, reported)
-    for other, reported in {V3: 18 / 13.8, NAS: 18 / 5}.items():
-        claim = f"Table VI: on superpixels, ShuffleNet is faster than {other}", STUDY, partial(lead, 6, other, reported)
+    for other in ("firenet", V1, NAS):
+        yield f"Table V: ShuffleNet is faster than {other}", STUDY, partial(lead, 5, other)
+    for other in (V3, NAS):
+        claim = f"Table VI: on superpixels, ShuffleNet is faster than {other}", STUDY, partial(lead, 6, other)
         yield from noted([claim], "we timed both on a processor, in the profile's windows; the paper's rate is a GPU's")
-    for name, rates in {NAS: (6, 35), SHUFFLE: (18, 49)}.items():
+    on_boards = PLATFORMS["Xavier NX, PyTorch"], PLATFORMS["Xavier NX, TensorRT, fp16"]
+    for name, *rates in zip((NAS, SHUFFLE), *on_boards, strict=True):
         yield f"Table VII: {name} is faster on a GPU", STUDY, partial(on_gpu, name)
         board = partial(not_run, "{} frames a second, and {} in TensorRT".format(*rates), "a Xavier NX")
         yield f"Table VII: {name} on a Xavier NX", STUDY, board
 
-# %% ../../../nbs/experiments/onfire/claims.ipynb #733cad96
+# %% ../../../nbs/experiments/onfire/claims.ipynb #a8078138
 def _errata() -> Iterator[Claim]:
     fires, others, counts = 1178, 881, "that row's rates and the size of the test set"
-    for name, (found, false, precision, accuracy) in {
-        NAS: (0.98, 0.15, 0.99, 0.97),
-        SHUFFLE: (0.94, 0.08, 0.99, 0.94),
-    }.items():
+    for name in (NAS, SHUFFLE):
+        found, false, precision, accuracy = (printed(4, name, column) for column in ("TPR", "FPR", "P", "A"))
         implied = round(found * fires / (found * fires + false * others), 2)
         yield f"Table IV: precision of {name}", STUDY, partial(stated, precision, implied, counts)
         if name == NAS:  # the other row's is within the rounding of its rates
             implied = round((found * fires + (1 - false) * others) / (fires + others), 2)
             yield f"Table IV: accuracy of {name}", STUDY, partial(stated, accuracy, implied, counts)
+    alarms = " against ".join(str(printed(3, name, "FPR")) for name in (SHUFFLE, V4))
+    in_table6 = round(printed(6, V4, "A(%)") / 100, 3)
     errata = {
-        "ShuffleNet's FPR is no higher than any earlier network's": ("no higher", "0.05 against 0.04", "Table III"),
-        f"Table VI: superpixel accuracy of {V4}": (0.956, 0.94, "Table IV"),
+        "ShuffleNet's FPR is no higher than any earlier network's": ("no higher", alarms, "Table III"),
+        f"Table VI: superpixel accuracy of {V4}": (in_table6, printed(4, V4, "A"), "Table IV"),
         "The share of NasNet's filters that is cut": ("60%", f"{1 - 480 / 1056:.0%}", "its 1,056 and 480 filters"),
         "Parameters of ShuffleNet's last convolution": ("over 200,000", 192 * 1024, "Table II"),
     }
