@@ -84,3 +84,15 @@ def test_exported_classifiers_equal_pytorch(name, tmp_path):
     model = firenb.load(save_model(to_onnx(network, 96, 96), spec, tmp_path / "model.onnx"))
     np.testing.assert_allclose([model(each).fire for each in images], expected, atol=1e-4)
     assert expected.std() > 1e-3
+
+
+@pytest.mark.slow
+def test_a_graph_for_any_shape_places_its_boxes_as_pytorch_does(pixels, tmp_path):
+    network, spec = firenb.build("ember").eval(), ModelSpec("ember", ("fire", "smoke"), 64, 64, (0.5, 0.5))
+    model, image = (
+        firenb.load(save_model(to_onnx(network, 128, 128, True), spec, tmp_path / "a.onnx")),
+        pixels[:96, :160],
+    )
+    with torch.no_grad():
+        expected = network.predict(to_input(torch.from_numpy(image[None].copy())))["boxes"]
+    np.testing.assert_allclose(model.session.run(["boxes"], {"image": image[None]})[0], expected, atol=1e-4)

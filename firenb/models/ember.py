@@ -83,7 +83,7 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #23295f27
+# %% ../../nbs/models/ember.ipynb #42a7fc82
 class Ember(Network):
     """firenb's own network."""
 
@@ -128,8 +128,9 @@ class Ember(Network):
         best = raw.scores.amax(1) if "boxes" in self.gives else torch.zeros_like(raw.scene)
         outputs = {"verdict": (self.mix[:, 0] * raw.scene + self.mix[:, 1] * best + self.mix[:, 2]).sigmoid()}
         if "boxes" in self.gives:
-            size = raw.boxes.new_tensor([images.shape[3], images.shape[2]] * 2)
-            outputs |= {"boxes": raw.boxes / size, "scores": raw.scores.sigmoid()}
+            # A tensor made of the two sides would be exported as a constant, and misplace boxes at any other size.
+            across, down = raw.boxes[..., 0::2] / images.shape[3], raw.boxes[..., 1::2] / images.shape[2]
+            outputs |= {"boxes": torch.stack([across, down], -1).flatten(-2), "scores": raw.scores.sigmoid()}
         return outputs | ({"flames": raw.flames.sigmoid()} if "flames" in self.gives else {})
 
     def adapt(self, samples: Sequence[Sample], size: int) -> None:
