@@ -11,12 +11,13 @@ import firenb
 from firenb.data.samples import Splits
 from firenb.data.scenes import make_blaze, make_scene
 from firenb.infer.predictor import shipped_models
-from firenb.report.own import FINE_TUNING
+from firenb.models.ember import Ember
 from firenb.train.fitting import fit
+from firenb.train.recipe import Recipe
 from firenb.train.runs import train
 from firenb.train.transfer import read_weights
 
-SHORT = replace(FINE_TUNING, size=96, epochs=1)
+SHORT = replace(Recipe("ember", "", **Ember.defaults()), size=96, epochs=1)
 
 
 @pytest.fixture(scope="module")

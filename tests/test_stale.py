@@ -43,7 +43,7 @@ EDITS = {  # what is edited, its new value, the recipe that it touches, and a pa
     "schedule": ("firenb.train.optimisers.math.cos", lambda angle: 1 - angle / 2, DETECTOR, "schedule"),
     "superpixels": ("firenb.data.regions.segment", lambda *_: np.indices((96, 96))[0] // 8, REGIONS, "pictures"),
     "pruning": (
-        "firenb.train.pruning.filter_norms",
+        "firenb.blocks.pruning.filter_norms",
         lambda conv: conv.weight.abs().sum((1, 2, 3)),
         CLASSIFIER,
         "transfer",
@@ -155,6 +155,19 @@ def test_an_edited_score_is_made_again_without_training(study):
             study(redraw=True).test(run)
         assert study().run(TINY).folder == run.folder
         assert study().test(run)["boxes"]["scores"]["fire/A"]["value"] == pytest.approx(100 * accuracy)
+
+
+def test_other_thresholds_need_a_new_export_and_new_scores_but_no_training(study):
+    first = study().run(TINY)
+    with mock.patch("firenb.train.calibration.best_threshold", return_value=1e-9):
+        with pytest.raises(StaleError, match=r"\(tuning\)"):
+            study(redraw=True).run(TINY)
+        run = study().run(TINY)
+        assert (run.folder, run.record["finished"]) == (first.folder, first.record["finished"])
+        assert run.model().spec.thresholds == (1e-9,) == tuple(run.record["thresholds"].values())
+        with pytest.raises(StaleError, match="boxes.json"):
+            study(redraw=True).test(run)
+        assert study().test(run)["boxes"]["scores"]["fire/FPR"]["value"] == 1
 
 
 def test_a_run_from_before_probes_is_reused_and_then_guarded(study, monkeypatch):

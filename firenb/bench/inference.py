@@ -6,11 +6,10 @@
 __all__ = ['Judge', 'AUTHORS', 'FRAME_SIZES', 'FRAMES', 'authors_pipeline', 'untrained_yolo', 'yolo_peers', 'bench',
            'time_training', 'time_yolo_training']
 
-# %% ../../nbs/bench/inference.ipynb #171ae673
+# %% ../../nbs/bench/inference.ipynb #0356561e
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from ..data.corpus import Corpus
 from ..data.places import cache_folder
 from ..data.samples import LABELS, Splits
 from ..data.scenes import make_blaze, make_scene, write_corpus
-from ..export.graph import save_model, to_onnx
+from ..export.graph import save_model
 from ..export.precision import to_float16, to_float32, to_int8
 from ..infer.predictor import Predictor, load
 from ..infer.spec import ModelSpec
@@ -38,6 +37,7 @@ from ..models.network import Network
 from ..models.registry import build
 from ..train.fitting import fit
 from ..train.recipe import Recipe
+from ..train.runs import export_untrained
 from ..train.speedups import best_precision
 
 # %% ../../nbs/bench/inference.ipynb #c8362198
@@ -58,12 +58,12 @@ def authors_pipeline(
 
     return judge
 
-# %% ../../nbs/bench/inference.ipynb #63fc21aa
+# %% ../../nbs/bench/inference.ipynb #7b5a5e0f
 def untrained_yolo(name: str, size: tuple[int, int], folder: Path, **options: Any) -> Predictor:
     """An Ultralytics network for inputs of this width and height, run as our models are."""
     if not (python := peers_python()):
         raise FileNotFoundError(f"timing {name} needs `make peers`, in a checkout")
-    graph, spec = run_yolo(python, name, size[0], folder, height=size[1]), ModelSpec(name, LABELS, *size, (0.25, 0.25))
+    graph, spec = run_yolo(python, name, size[0], folder, height=size[1]), ModelSpec.untuned(name, LABELS, size, 0.25)
     return load(save_model(graph, spec, folder / "peer.onnx"), **options)
 
 
@@ -72,7 +72,7 @@ def yolo_peers(size: tuple[int, int], scene: np.ndarray, folder: Path, **options
     full = untrained_yolo("yolo26n", size, folder, **options)
     return {"yolo26n, fp32": full, "yolo26n, int8": load(to_int8(full, [scene], folder / "int8.onnx"), **options)}
 
-# %% ../../nbs/bench/inference.ipynb #453a4c14
+# %% ../../nbs/bench/inference.ipynb #b35b2dce
 def _peers(spec: ModelSpec, size: tuple[int, int], scene: np.ndarray, folder: Path, **options: Any) -> dict[str, Judge]:
     if spec.name == "ember" and not peers_python():
         print("Ember is timed alone: its peer needs `make peers`, in a checkout", file=sys.stderr)
@@ -81,8 +81,7 @@ def _peers(spec: ModelSpec, size: tuple[int, int], scene: np.ndarray, folder: Pa
     elif spec.name.startswith("shufflenet-onfire"):
         return {AUTHORS: authors_pipeline(build("shufflenet-onfire"), spec.superpixels)}
     elif spec.name.startswith("yolov5s-"):
-        graph = to_onnx(build("yolov5s", len(spec.labels)), *size)
-        return {"yolov5s": load(save_model(graph, replace(spec, name="yolov5s"), folder / "peer.onnx"), **options)}
+        return {"yolov5s": load(export_untrained(Recipe("yolov5s", "", spec.labels, max(size)), folder), **options)}
     return {}
 
 # %% ../../nbs/bench/inference.ipynb #596c31a4

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PANELS', 'MARKS', 'NAMED', 'Entry', 'entries', 'frontier', 'plot_frontier']
 
-# %% ../../nbs/experiments/frontier.ipynb #ac22369e
+# %% ../../nbs/experiments/frontier.ipynb #17d72c40
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,7 +21,6 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from ..bench.inference import Judge, authors_pipeline, untrained_yolo, yolo_peers
 from ..bench.timing import take_turns, thread_limit
-from ..data.samples import Splits
 from .ember import peer as ember_peer
 from .ember.tables import ember_runs
 from .onfire.rows import authors_rows
@@ -34,9 +33,9 @@ from ..models.registry import build
 from ..models.yolo import VARIANTS
 from ..report.results import score_columns
 from ..report.style import COLOURS, Plot, error_bars, style
-from ..train.runs import Run, export
+from ..train.runs import Run, export_untrained
 
-# %% ../../nbs/experiments/frontier.ipynb #8492f3bb
+# %% ../../nbs/experiments/frontier.ipynb #25963cfa
 PANELS = {  # a column, its test set and score, and its axis label
     "mAP": ("boxes", "boxes/mAP", "boxes: mAP@0.5"),
     "verdict": ("boxes", "fire/balanced", "fire verdict: balanced accuracy"),
@@ -57,8 +56,7 @@ def _model(run: Run) -> Judge:
     with contextlib.suppress(FileNotFoundError):
         return run.model()
     with tempfile.TemporaryDirectory() as folder:
-        export(build(run.recipe.model, len(run.recipe.labels)), run.recipe, Splits([], []), Path(folder))
-        return load(folder)
+        return load(export_untrained(run.recipe, Path(folder)))
 
 
 def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:

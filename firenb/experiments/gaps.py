@@ -20,7 +20,7 @@ from ..measure.intervals import lead, unpaired_gap
 from ..measure.predictions import paired_gaps
 from ..train.runs import Run
 
-# %% ../../nbs/experiments/gaps.ipynb #dd3c67bf
+# %% ../../nbs/experiments/gaps.ipynb #6a81e812
 def _gaps(study: Study, runs: Mapping[str, Run], data: str, score: str) -> dict[str, Any]:
     names, test, evaluations = list(runs), study.corpus.read(data, "test"), {}
     pairs = list(dict.fromkeys([*pairwise(names), (names[0], names[-1])]))
@@ -48,5 +48,5 @@ def compare(study: Study, runs: Mapping[str, Run], seed_range: float, score: str
     table = pd.DataFrame(study.measure(name, inputs, lambda: _gaps(study, runs, data, score), scores=score)["rows"])
     if "paired" in table:
         table["paired"] = table["paired"].isna()
-    gaps = table[["gain", "low", "high"]].to_numpy()
-    return table.assign(**{"seed range": seed_range, "verdict": [GAP_WORDS[lead(*gap, seed_range)] for gap in gaps]})
+    verdicts = [GAP_WORDS[lead(row.gain, row.low, row.high, seed_range)] for row in table.itertuples()]
+    return table.assign(**{"seed range": seed_range, "verdict": verdicts})

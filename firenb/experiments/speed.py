@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['timing_inputs', 'bench_shipped', 'timing_pictures', 'sweep', 'watch_table', 'bench_training']
 
-# %% ../../nbs/experiments/speed.ipynb #28c8b19a
+# %% ../../nbs/experiments/speed.ipynb #92ae60fa
 import hashlib
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,8 @@ from ..bench.sweep import DEMO_JOBS, JOBS, PEER, sweep_table, time_job
 from .study import Study
 from ..infer.predictor import DEFAULT_MODEL, find_model, shipped_models
 from ..measure.records import processor
-from ..report.own import FINE_TUNING
+from ..models.ember import Ember
+from ..train.recipe import Recipe
 
 # %% ../../nbs/experiments/speed.ipynb #4eac6324
 def timing_inputs(file: Path) -> dict[str, str]:
@@ -67,11 +68,11 @@ def watch_table(study: Study, cameras: int = 32, height: int = 360) -> pd.DataFr
     record = study.measure(name, inputs, lambda: {"row": bench_watch(**settings)})
     return pd.DataFrame([record["row"] | {key: record["environment"][key] for key in ("processor", "cores")}])
 
-# %% ../../nbs/experiments/speed.ipynb #e62a1fb7
+# %% ../../nbs/experiments/speed.ipynb #9a56dfbf
 def bench_training(study: Study) -> pd.DataFrame:
     """Training speed under the profile's recipes, and the share of it that goes on loading and augmenting."""
     detector, rows, machine = study.profile.detector, [], {"processor": processor()}
-    ember = replace(FINE_TUNING, size=study.profile.ember[-1].size)
+    ember = replace(Recipe("ember", "", **Ember.defaults()), size=study.profile.ember[-1].size)
     for recipe in (ember, replace(detector, model="yolov5s"), detector, study.profile.classifier):
         recipe = replace(recipe, epochs=2, trunk=None, augment=replace(recipe.augment, grow=False))
         inputs = {"recipe": recipe.key} | machine

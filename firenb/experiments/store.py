@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MACHINE', 'Store', 'MakingStore']
 
-# %% ../../nbs/experiments/store.ipynb #ebc0795b
+# %% ../../nbs/experiments/store.ipynb #b5b3e859
 import hashlib
 import json
 import sys
@@ -15,7 +15,7 @@ from typing import Any
 
 from ..data.samples import Sample, Splits
 from ..measure.probes import Probe, StaleError, changed_parts, probe_networks, probe_scorer
-from ..measure.records import read_probe, read_record, versions, write_probe, write_record
+from ..measure.records import amend_record, read_probe, read_record, versions, write_record
 from ..train.probes import probe_training
 from ..train.recipe import Recipe
 from ..train.runs import PROBE, Run, adopt, scorer_parts, train
@@ -39,7 +39,7 @@ def _texts(inputs: Any) -> list[str]:
 def _newest_first(records: Sequence[Path]) -> list[Path]:
     return sorted(records, key=lambda path: (read_record(path)["finished"], len(str(path)), path), reverse=True)
 
-# %% ../../nbs/experiments/store.ipynb #ef690ad9
+# %% ../../nbs/experiments/store.ipynb #0527c796
 class Store:
     """A folder of results, from which to read. With `accept`, they are taken to be the work of today's code."""
 
@@ -58,7 +58,7 @@ class Store:
     def scores(self, run: Run, name: str, samples: Callable[[], Sequence[Sample]]) -> dict[str, Any]:
         """A run's evaluation on a test set."""
         scores = run.scores(name)
-        self._choose([run.scores_file(name)], scorer_parts(self._scorer(), scores["scores"]), name)
+        self._choose([run.scores_file(name)], scorer_parts(self._scorer(), scores["scores"]) | run.tuning, name)
         return scores
 
     def measure(self, name: str, inputs: Any, make: Callable[[], dict[str, Any]], probe: Probe) -> dict[str, Any]:
@@ -72,6 +72,7 @@ class Store:
         stored = {path.parent.name for path in self.folder.glob("*/run.json")}
         runs = [Run(self.folder / name) for name in _texts(inputs) if name in stored]
         probe = {f"run {run.folder.name}": run.record["finished"] for run in runs} | probe_networks(networks, size)
+        probe |= {f"{part} of {run.folder.name}": value for run in runs for part, value in run.tuning.items()}
         if runs or scores is not None:
             scorer = self._scorer()
             probe |= scorer_parts(scorer, [name for name in scorer if name.startswith(scores or "")])
@@ -91,7 +92,7 @@ class Store:
         name = chosen.relative_to(self.folder).as_posix().removesuffix(f"/{PROBE}")
         if self.accept and (parts or probe.keys() - stored.keys()):
             print(f"accepted {name}: {', '.join(parts) or 'new parts of its probe'}", file=sys.stderr)
-            write_probe(chosen, stored | probe)
+            amend_record(chosen, probe=stored | probe)
         elif parts:
             raise StaleError(
                 f"{name} in {self.folder} was made by code that behaved otherwise ({', '.join(parts)}). "

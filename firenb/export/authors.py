@@ -14,7 +14,7 @@ from .graph import save_model, to_onnx
 from ..infer.spec import ModelSpec
 from ..models.shufflenet import ShuffleNet
 
-# %% ../../nbs/export/authors.ipynb #3bb38866
+# %% ../../nbs/export/authors.ipynb #00899f1d
 RELEASED = {"shufflenet_ff.pt": None, "shufflenet_sp.pt": 100}  # superpixels a frame
 
 
@@ -29,5 +29,5 @@ def convert_authors(weights: Path, path: Path) -> Path:
         raise ValueError(f"{weights} does not hold ShuffleNetV2-OnFire's weights: {error}") from error
     for parameter in network.body.fc.parameters():
         parameter.data.neg_()
-    spec = ModelSpec(f"authors-{weights.stem}", ("fire",), 224, 224, (0.5,), RELEASED[weights.name])
+    spec = ModelSpec.untuned(f"authors-{weights.stem}", ("fire",), 224, superpixels=RELEASED[weights.name])
     return save_model(to_onnx(network, 224, 224), spec, path)

@@ -18,9 +18,9 @@ from ..data.augment.batches import to_input
 from ..data.scenes import make_scene
 from .rewrites import defer_flames
 from ..infer.spec import METADATA_KEY, ModelSpec
+from ..measure.quiet import quiet
 from ..media.files import replacing
 from ..models.network import Network
-from ..train.fitting import quiet
 
 # %% ../../nbs/export/graph.ipynb #fb2f8072
 class _FromPixels(nn.Module):

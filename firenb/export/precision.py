@@ -20,9 +20,9 @@ from .graph import save_model, to_onnx
 from .rewrites import inline_flames, needed_for, pack_stem
 from ..infer.predictor import RUN_MODEL, RUN_WEIGHTS, Predictor
 from ..infer.superpixels import isolate, region_means, segment
+from ..measure.quiet import quiet
 from ..media.images import ImageLike, read_image, resize
 from ..models.registry import build
-from ..train.fitting import quiet
 
 # %% ../../nbs/export/precision.ipynb #8f5cd892
 def float32_graph(model: Predictor) -> onnx.ModelProto:

@@ -24,7 +24,7 @@ def check_format(record: dict[str, Any], newest: int, what: object) -> dict[str,
         raise ValueError(f"{what} has format {record['format']}, and this firenb reads up to {newest}: upgrade it")
     return {key: value for key, value in record.items() if key != "format"}
 
-# %% ../../nbs/infer/spec.ipynb #c9929475
+# %% ../../nbs/infer/spec.ipynb #5d7996a5
 @dataclass(frozen=True)
 class ModelSpec:
     """What is needed, beyond the graph, to run a model."""
@@ -45,6 +45,14 @@ class ModelSpec:
     calibration: tuple[tuple[float, ...], ...] | None = (
         None  # a slope and an offset a label, on the log of the evidence
     )
+
+    @classmethod
+    def untuned(
+        cls, name: str, labels: tuple[str, ...], size: int | tuple[int, int], threshold: float = 0.5, **fields: Any
+    ) -> "ModelSpec":
+        """A spec with one threshold for every label. `size` is a side, or a width and a height."""
+        width, height = (size, size) if isinstance(size, int) else size
+        return cls(name, labels, width, height, (threshold,) * len(labels), **fields)
 
     def input_size(self, width: int, height: int) -> tuple[int, int]:
         """The width and height at which the network sees a picture of this shape."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SUITS', 'BOX_WEIGHT', 'FAR_BELOW', 'Matches', 'align', 'box_losses', 'negative_peaks', 'peak_loss', 'flame_loss']
 
-# %% ../../nbs/losses/ember.ipynb #d760619f
+# %% ../../nbs/losses/ember.ipynb #ce44bebd
 import math
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from torch.nn.functional import softplus
 from torchvision.ops import box_area
 
 from ..data.augment.batches import UNKNOWN, Batch
-from .iou import iou_loss, iou_terms
+from .iou import box_loss, iou_terms
 from ..models.ember import STRIDES, Raw
 
 # %% ../../nbs/losses/ember.ipynb #7caab873
@@ -64,11 +64,11 @@ def align(raw: Raw, truth: Tensor, count: int = 5) -> Matches:
         won.nonzero()[:, 0], cells[won], overlaps[won].clamp(min=0.2)
     )  # or a poor start would never be mended
 
-# %% ../../nbs/losses/ember.ipynb #fcf5862c
+# %% ../../nbs/losses/ember.ipynb #1857d16f
 BOX_WEIGHT = 2.5
 
 
-def box_losses(raw: Raw, batch: Batch, power: float = 1) -> dict[str, Tensor]:
+def box_losses(raw: Raw, batch: Batch, power: float = 1, kind: str | None = None) -> dict[str, Tensor]:
     """The scores' cross-entropy and the boxes' CIoU loss, for each unit of wanted score."""
     rows, cells, scores = align(raw, batch.boxes)
     truth, wanted, doubts = batch.boxes[rows], torch.zeros_like(raw.scores), torch.zeros_like(raw.scores.mT)
@@ -76,7 +76,7 @@ def box_losses(raw: Raw, batch: Batch, power: float = 1) -> dict[str, Tensor]:
     wanted[pictures, cells, truth[:, 1].long()] = scores
     doubts.index_put_(tuple(batch.unsure[:, :2].long().T), _inside(raw.centres, batch.unsure[:, 2:]).float(), True)
     known = (doubts.mT == 0) | (wanted > 0)
-    placing = iou_loss(iou_terms(raw.boxes[pictures, cells], truth[:, 2:]), power)
+    placing = box_loss(raw.boxes[pictures, cells], truth[:, 2:], kind, power)
     return {
         "box": BOX_WEIGHT * (scores * placing).sum() / total,
         "class": cross_entropy(raw.scores, wanted, known.float(), reduction="sum") / total,

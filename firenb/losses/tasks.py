@@ -70,14 +70,14 @@ def detection_loss(network: Yolo, levels: list[Tensor], batch: Batch, recipe: Lo
     totals = torch.stack(parts).sum(0) / max(count, len(batch.images))
     return dict(zip(("box", "object", "class"), totals, strict=True))
 
-# %% ../../nbs/losses/tasks.ipynb #7edc16e9
+# %% ../../nbs/losses/tasks.ipynb #c4e70996
 def ember_loss(network: Ember, raw: Raw, batch: Batch, recipe: LossSettings) -> dict[str, Tensor]:
     """The losses of the verdict, the boxes and the flames."""
     parts = verdict_loss(network, raw.scene, batch, recipe)
     if recipe.guide:
         parts["guide"] = network.get_submodule("guide")(*raw.trunk, batch)
     if "boxes" in network.gives:
-        parts |= box_losses(raw, batch, recipe.iou_power)
+        parts |= box_losses(raw, batch, recipe.iou_power, recipe.box_loss)
         parts |= {"peak": recipe.peak * peak_loss(raw, batch)} if recipe.peak else {}
     return parts | ({"flames": flame_loss(raw.flames, batch.flames)} if "flames" in network.gives else {})
 

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['Probe', 'SIDE', 'RANDOM_LAYERS', 'numbers', 'StaleError', 'changed_parts', 'sketch', 'fixed_samples', 'probe_side',
-           'fixed_images', 'tensors_in', 'look_at', 'probe_networks', 'fixed_outputs', 'fixed_evaluation',
+           'fixed_images', 'tensors_in', 'look_at', 'probe_networks', 'fixed_outputs', 'FixedModel', 'fixed_evaluation',
            'probe_scorer']
 
-# %% ../../nbs/measure/probes.ipynb #849446a1
+# %% ../../nbs/measure/probes.ipynb #caf97ecd
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,7 +19,7 @@ from torchvision.ops import StochasticDepth
 
 from ..data.places import cache_folder
 from ..data.samples import LABELS, Box, Sample
-from ..infer.result import interpret
+from ..infer.result import Result, interpret
 from ..infer.spec import ModelSpec
 from .evaluation import LOWEST_SCORE, Evaluation
 from .intervals import bootstrap
@@ -66,7 +66,7 @@ def sketch(arrays: Iterable[Any], tolerance: float = 1e-3) -> str:
         values += [np.log(norm / max(1, len(flat)) ** 0.5), *directions @ flat / norm]
     return numbers(values, tolerance)
 
-# %% ../../nbs/measure/probes.ipynb #293633b6
+# %% ../../nbs/measure/probes.ipynb #5b82fa7d
 SIDE = 96
 
 
@@ -77,7 +77,7 @@ def fixed_samples() -> list[Sample]:
         pixels = rng.randint(0, 170, (6, 6, 3)).repeat(16, 0).repeat(16, 1) + rng.randint(0, 40, (SIDE, SIDE, 3))
         present, boxes, mask = {"fire": index % 2 == 0, "smoke": index % 4 < 2}, [], np.zeros((SIDE, SIDE), bool)
         for label in sorted(filter(present.__getitem__, present), reverse=True):
-            left, top, width, height = (*rng.randint(2, 40, 2).tolist(), *rng.randint(12, 54, 2).tolist())
+            (left, top), (width, height) = rng.randint(2, 40, 2).tolist(), rng.randint(12, 54, 2).tolist()
             area = np.s_[top : top + height, left : left + width]
             pixels[area] = pixels[area] // 4 + ((200, 110, 10) if label == "fire" else (150, 150, 150))
             mask[area] = label == "fire"
@@ -103,7 +103,7 @@ def fixed_images(count: int, side: int) -> Tensor:
     blotches = rng.rand(count, 3, 8, 8)[:, :, cells][..., cells]
     return torch.from_numpy(0.8 * blotches + 0.2 * rng.rand(count, 3, side, side)).float()
 
-# %% ../../nbs/measure/probes.ipynb #ed5fa204
+# %% ../../nbs/measure/probes.ipynb #0c48b611
 RANDOM_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, StochasticDepth)
 
 
@@ -124,7 +124,7 @@ def look_at(network: Network, images: Tensor) -> tuple[Any, Probe]:
     )
     for weight in network.train().parameters():
         if (weight.flatten()[:64] == weight.flatten()[0]).all():
-            weight += torch.from_numpy(rng.uniform(-0.1, 0.1, weight.shape))
+            weight.add_(torch.from_numpy(rng.uniform(-0.1, 0.1, weight.shape)))
     for layer in random_layers:
         layer.eval()
     outputs = network(images)
@@ -146,7 +146,7 @@ def probe_networks(names: Iterable[str], size: int = 224) -> Probe:
             probe[f"network {name}"] = look_at(network, fixed_images(4, probe_side(name, network, size)))[1]["network"]
     return probe
 
-# %% ../../nbs/measure/probes.ipynb #aa896725
+# %% ../../nbs/measure/probes.ipynb #471f3314
 def fixed_outputs(samples: Iterable[Sample]) -> Iterator[dict[str, np.ndarray]]:
     """For each sample, what a poor model might give: boxes around the true ones and elsewhere, and noisy flames."""
     rng = np.random.RandomState(3)
@@ -162,11 +162,20 @@ def fixed_outputs(samples: Iterable[Sample]) -> Iterator[dict[str, np.ndarray]]:
         yield {name: each.astype(np.float32) for name, each in outputs.items()}
 
 
+class FixedModel:
+    """Stands in for a loaded model: gives those outputs in turn, whatever it is shown."""
+
+    def __init__(self, spec: ModelSpec, samples: Iterable[Sample]) -> None:
+        self.spec, self.outputs = spec, fixed_outputs(samples)
+
+    def __call__(self, image: object, confidence: float | None = None) -> Result:
+        return interpret(next(self.outputs), self.spec, Picture(np.empty((0, 0, 3), np.uint8), SIDE, SIDE), confidence)
+
+# %% ../../nbs/measure/probes.ipynb #c6ef3e61
 def fixed_evaluation(vote: float | None = None) -> Evaluation:
-    """Those outputs, scored. Every second picture is also cut into regions."""
-    samples, spec = 3 * fixed_samples(), ModelSpec("probe", LABELS, SIDE, SIDE, (0.45, 0.45), vote=vote)
-    picture = Picture(np.empty((0, 0, 3), np.uint8), SIDE, SIDE)
-    results = [interpret(outputs, spec, picture, LOWEST_SCORE) for outputs in fixed_outputs(samples)]
+    """Those outputs, scored. Some of the pictures are also cut into regions."""
+    model = FixedModel(ModelSpec.untuned("probe", LABELS, SIDE, 0.45, vote=vote), samples := 3 * fixed_samples())
+    results = [model(sample.image, LOWEST_SCORE) for sample in samples]
     for result in results[::8]:
         result.regions = np.arange(64).reshape(8, 8).repeat(SIDE // 8, 0).repeat(SIDE // 8, 1)
     return Evaluation(results, samples)

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['Network', 'Chain', 'PooledLinear']
 
-# %% ../../nbs/models/network.ipynb #34f527e9
+# %% ../../nbs/models/network.ipynb #7f57dd1b
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..data.augment.settings import Augment
+from ..data.regions import Regions
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #67d15cb4
+# %% ../../nbs/models/network.ipynb #bf8b1a51
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
@@ -22,6 +24,37 @@ class Network(nn.Module):
     stride = 32  # the input's sides must be multiples of this
     vote: float | None = None  # as in the model file
     calibrates = False  # whether its model file's scores are made into probabilities on `val`
+    extras: tuple[str, ...] = ()  # which of a recipe's `EXTRAS` it can be trained with
+    per_label: tuple[str, ...] = ()  # the starts of the names of the weights that have a row for each label
+
+    @classmethod
+    def defaults(cls, masks: bool = False) -> dict[str, Any]:
+        """The fields of its usual recipe. `masks` says that every picture has one."""
+        if not masks:
+            return {"size": 192, "epochs": 40, "rate": 0.005, "augment": Augment(scale=1.6)}
+        return {
+            "size": 224,
+            "epochs": 8,
+            "batch": 128,
+            "rate": 0.005,
+            "augment": Augment(scale=1, aspect=1, colour=1.25, degrade=0),
+            "regions": Regions(samples=40_000, window=64, surround=0.4),
+        }
+
+    def imagenet_weights(self) -> dict[str, Tensor]:
+        """Pretrained weights for `load_weights`, which may be downloaded."""
+        raise ValueError("this network has no ImageNet weights; a recipe with `imitate` distils a trunk for it")
+
+    def takes(self, name: str, last_layer: bool) -> bool:
+        """Whether the weight of this name is taken from another network."""
+        return last_layer or not name.startswith("body.fc.")
+
+    def load_weights(self, weights: dict[str, Tensor], last_layer: bool, at_random: bool = False) -> None:
+        """Take its share of `weights`, which may be a larger network's. `at_random` prunes without ranking."""
+        wanted = {name: own for name, own in self.state_dict().items() if self.takes(name, last_layer)}
+        if unfit := [name for name, own in wanted.items() if name not in weights or weights[name].shape != own.shape]:
+            raise ValueError(f"the starting weights are another network's: they have no {unfit[0]} of the right shape")
+        self.load_state_dict({name: weights[name] for name in wanted}, strict=False)
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         """The outputs that `firenb.load` reads."""

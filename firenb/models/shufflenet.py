@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['PRUNED_FILTERS', 'ShuffleNet']
 
-# %% ../../nbs/models/shufflenet.ipynb #2cfd87d4
+# %% ../../nbs/models/shufflenet.ipynb #018bb483
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.models import ShuffleNetV2
+from torchvision.models import ShuffleNet_V2_X0_5_Weights, ShuffleNetV2
 
+from ..blocks.pruning import keep_filters, strongest
 from .network import Network
 
 # %% ../../nbs/models/shufflenet.ipynb #a52b32ed
 PRUNED_FILTERS = {f"shufflenet-v{step:02}": count for step, count in enumerate([*range(128, 897, 128), 960, 992], 1)}
 PRUNED_FILTERS["shufflenet-onfire"] = PRUNED_FILTERS["shufflenet-v08"]
 
-# %% ../../nbs/models/shufflenet.ipynb #3647e2d0
+# %% ../../nbs/models/shufflenet.ipynb #f1ef8e0c
 class ShuffleNet(Network):
     """ShuffleNetV2 at half width, with `filters` in its last convolution."""
 
@@ -40,6 +41,22 @@ class ShuffleNet(Network):
             "body.conv1": lambda x: self.body.conv1((x - self.mean) / self.std),
             "body.fc": lambda x: self.body.fc(x.mean((2, 3))),
         }
+
+    def imagenet_weights(self) -> dict[str, Tensor]:
+        return dict(ShuffleNet_V2_X0_5_Weights.IMAGENET1K_V1.get_state_dict(check_hash=True, weights_only=True))
+
+    def load_weights(self, weights: dict[str, Tensor], last_layer: bool, at_random: bool = False) -> None:
+        """The weights may have torchvision's names. A wider last convolution is pruned to this one's width."""
+        if "conv5.0.weight" in weights:
+            weights = {f"body.{name}": value for name, value in weights.items()}
+        if "body.conv5.0.weight" in weights:
+            (classes, wide), filters = weights["body.fc.weight"].shape, self.body.fc.in_features
+            (donor := ShuffleNet(wide, classes)).load_state_dict(weights)
+            conv, norm, _ = donor.body.conv5
+            kept = strongest(conv, filters)
+            keep_filters(conv, norm, donor.body.fc, torch.randperm(wide)[:filters] if at_random else kept)
+            weights = donor.state_dict()
+        super().load_weights(weights, last_layer)
 
     def fold_for_export(self) -> None:
         stem, cell = self.body.conv1, self.body.stage2[0]

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Block', 'LAYOUT', 'OUTPUTS', 'VARIANTS', 'Row', 'Yolo']
 
-# %% ../../nbs/models/yolo.ipynb #f6cddb61
+# %% ../../nbs/models/yolo.ipynb #fdadfcab
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ..blocks.cbam import CBAM
 from ..blocks.conv import CSP, SPP, Conv
 from ..blocks.focus import Focus, FocusMod
 from ..blocks.ghost import Ghost, GhostBottleneck
+from ..data.augment.settings import Augment
 from ..data.samples import Sample
 from .anchors import decode_boxes, fit_anchors
 from .network import Network
@@ -74,7 +75,7 @@ LAYOUT = (
 OUTPUTS = ("fine", "middle", "coarse")
 VARIANTS = ("yolov5s", "yolov5s-ghost", "yolov5s-ghost-cbam", "yolov5s-lightweight")
 
-# %% ../../nbs/models/yolo.ipynb #35724420
+# %% ../../nbs/models/yolo.ipynb #e37155ff
 class Yolo(Network):
     """The detector of `LAYOUT` after `step` of the paper's changes.
 
@@ -126,6 +127,13 @@ class Yolo(Network):
             scores.append((raw[..., 4:5].sigmoid() * raw[..., 5:].sigmoid()).flatten(1, 3))
         size = self.anchors.new_tensor([images.shape[3], images.shape[2]] * 2)
         return {"boxes": torch.cat(boxes, 1) / size, "scores": torch.cat(scores, 1)}
+
+    @classmethod
+    def defaults(cls, masks: bool = False) -> dict[str, Any]:
+        return {"size": 320, "epochs": 36, "decay": 0.1, "augment": Augment(mosaic=0.7, grow=True)}
+
+    def takes(self, name: str, last_layer: bool) -> bool:
+        return last_layer or not name.startswith("heads.")
 
     def adapt(self, samples: Sequence[Sample], size: int) -> None:
         if unboxed := [sample.image for sample in samples if sample.boxes is None]:

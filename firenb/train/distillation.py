@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_teacher', 'Imitation']
 
-# %% ../../nbs/train/distillation.ipynb #bed29666
+# %% ../../nbs/train/distillation.ipynb #9c4ad10b
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..blocks.inverted import timm_normalisation
 from ..models.network import Network
 from .frozen import run_stages
 
-# %% ../../nbs/train/distillation.ipynb #82188d40
+# %% ../../nbs/train/distillation.ipynb #5760b444
 def load_teacher(name: str) -> Callable[[Tensor], Tensor]:
     """A timm model's last feature map, from RGB in 0 to 1. Its weights come from the Hugging Face hub."""
     import timm
 
     model: Any = timm.create_model(name, pretrained=True).eval().to(memory_format=torch.channels_last)
-    mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    mean, std = timm_normalisation(model)
 
     @torch.no_grad()
     def features(images: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT', 'Progress', 'Learner', 'RunBar', 'WholeCheckpoints', 'new_network', 'fit']
 
-# %% ../../nbs/train/fitting.ipynb #4cdf21d2
+# %% ../../nbs/train/fitting.ipynb #6cc1b139
 import copy
 import io
 import os
@@ -46,9 +46,9 @@ from .frozen import frozen_stages
 from .guidance import Guide, cache_features
 from .launching import launch
 from .optimisers import make_optimiser, rate_factor
-from .recipe import Recipe
+from .recipe import EXTRAS, Recipe
 from .speedups import best_precision, keep_freed_memory, speed_up
-from .transfer import load_weights, read_weights, train_only
+from .transfer import read_weights, train_only
 from .validation import validate
 
 # %% ../../nbs/train/fitting.ipynb #47c3c895
@@ -183,7 +183,7 @@ class WholeCheckpoints(TorchCheckpointIO):
             file.flush()
             os.fsync(file.fileno())
 
-# %% ../../nbs/train/fitting.ipynb #777b77c3
+# %% ../../nbs/train/fitting.ipynb #31fc1000
 def _pictures(recipe: Recipe, splits: Splits) -> tuple[Recipe, Splits]:
     """What the network really sees, and the recipe at that size."""
     train, val = thin(splits.train, recipe.pictures), [] if recipe.imitate else splits.val
@@ -208,6 +208,8 @@ def new_network(recipe: Recipe, samples: Sequence[Sample]) -> Network:
     torch.manual_seed(recipe.seed)
     network = build(recipe.model, len(recipe.labels))
     network.check_size(recipe.model, recipe.size)
+    if unknown := [name for name in EXTRAS if getattr(recipe, name) is not None and name not in network.extras]:
+        raise ValueError(f"{recipe.model} cannot be trained with the setting {unknown[0]}")
     network.adapt(samples, recipe.size)
     for layer in network.modules():
         if isinstance(layer, StochasticDepth):
@@ -218,8 +220,8 @@ def new_network(recipe: Recipe, samples: Sequence[Sample]) -> Network:
 def _first_network(recipe: Recipe, splits: Splits, runs: Path) -> Network:
     network = new_network(recipe, splits.train)
     if source := recipe.start or recipe.trunk:
-        weights = read_weights(source, runs, recipe.model, recipe.labels)
-        load_weights(network, weights, bool(recipe.start), recipe.prune == "random")
+        weights = read_weights(source, runs, network, recipe.labels)
+        network.load_weights(weights, bool(recipe.start), recipe.prune == "random")
     if recipe.guide:
         network.add_module("guide", Guide(cache_features(splits.train, recipe.guide)))
     return Imitation(network, load_teacher(recipe.imitate)) if recipe.imitate else network

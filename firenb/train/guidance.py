@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PATCHES', 'CHANNELS', 'cache_features', 'move', 'Guide']
 
-# %% ../../nbs/train/guidance.ipynb #137559d1
+# %% ../../nbs/train/guidance.ipynb #3cb212c2
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import tqdm
 
+from ..blocks.inverted import timm_normalisation
 from ..data.augment.batches import Batch, to_input
 from ..data.cache import cache_images
 from ..data.places import cache_folder
@@ -23,7 +24,7 @@ from ..data.samples import Sample, fingerprint
 from ..media.files import replacing
 from .speedups import frozen_type
 
-# %% ../../nbs/train/guidance.ipynb #2d8dbc6e
+# %% ../../nbs/train/guidance.ipynb #98d86f29
 PATCHES, CHANNELS = 14, 96  # the features kept for a picture: patches a side, and principal components
 
 
@@ -31,7 +32,7 @@ PATCHES, CHANNELS = 14, 96  # the features kept for a picture: patches a side, a
 def _look(model: Any, images: np.ndarray) -> Iterator[np.ndarray]:
     """Batches of B×patches×C features."""
     weight, side = next(model.parameters()), model.patch_embed.img_size
-    mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    mean, std = timm_normalisation(model)
     for start in tqdm(range(0, len(images), 8), "Asking the guide", leave=False, delay=1):
         batch = functional.interpolate(to_input(torch.tensor(images[start : start + 8])), side, mode="bilinear")
         tokens = model.forward_features(((batch - mean) / std).to(weight))

@@ -20,12 +20,12 @@ from ..measure.verdicts import verdict_scores
 from ..media.images import Picture
 from .recipe import Recipe
 
-# %% ../../nbs/train/validation.ipynb #5dd39eb2
+# %% ../../nbs/train/validation.ipynb #4e59f437
 Predict = Callable[[slice], dict[str, Tensor]]  # the outputs for some of the `val` pictures
 
 
 def _results(predict: Predict, count: int, recipe: Recipe, vote: float | None) -> Iterator[Result]:
-    spec = ModelSpec(recipe.model, recipe.labels, recipe.size, recipe.size, (0.5,) * len(recipe.labels), vote=vote)
+    spec = ModelSpec.untuned(recipe.model, recipe.labels, recipe.size, vote=vote)
     unseen = Picture(np.empty((0, 0, 3), np.uint8), recipe.size, recipe.size)
     for start in range(0, count, recipe.batch):
         outputs = predict(slice(start, start + recipe.batch))

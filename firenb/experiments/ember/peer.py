@@ -26,7 +26,7 @@ from ...train.recipe import Recipe
 from ...train.runs import Run, save_tuned
 from ...train.speedups import best_precision
 
-# %% ../../../nbs/experiments/ember/peer.ipynb #c86e2ba1
+# %% ../../../nbs/experiments/ember/peer.ipynb #22fe11ea
 PEER = "yolo11n"
 
 
@@ -44,13 +44,11 @@ def peer_file(study: Study) -> Path:
             raise FileNotFoundError(f"training {PEER} needs `make peers`")
         write_yolo_data(splits, recipe.size, folder)
         graph = run_yolo(python, PEER, recipe.size, folder, epochs, best_precision() != "32-true")
-        save_tuned(
-            graph, ModelSpec(PEER, LABELS, recipe.size, recipe.size, (0.5, 0.5)), splits.val, folder / "new.onnx"
-        )
+        save_tuned(graph, ModelSpec.untuned(PEER, LABELS, recipe.size), splits.val, folder / "new.onnx")
         (folder / "new.onnx").rename(path)
     return path
 
-# %% ../../../nbs/experiments/ember/peer.ipynb #ae4a41ea
+# %% ../../../nbs/experiments/ember/peer.ipynb #d860354d
 def peer_record(study: Study) -> dict[str, Any]:
     """The peer's `val` mAP by epoch, as Ultralytics measures it, and its evaluation on `val` and on each test set."""
     recipe = _peer_recipe(study)
@@ -64,7 +62,8 @@ def peer_record(study: Study) -> dict[str, Any]:
             "sets": {name: evaluate(model, study.corpus.read(name, "test")).summary() for name in FRAME_SETS},
         }
 
-    return study.measure(PEER, {"data": recipe.data, "size": recipe.size, "epochs": study.profile.peer_epochs}, measure)
+    inputs = {"data": recipe.data, "size": recipe.size, "epochs": study.profile.peer_epochs}
+    return study.measure(PEER, inputs, measure, scores="")
 
 # %% ../../../nbs/experiments/ember/peer.ipynb #42463b84
 def _scores(tested: Mapping[str, dict[str, Any]]) -> dict[str, float]:

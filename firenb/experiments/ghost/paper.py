@@ -29,7 +29,7 @@ PAPER_TABLE3 = pd.DataFrame(
 )
 PAPER_MS = {("MNN", "yolov5s"): 140, ("MNN", "yolov5s-lightweight"): 60}
 
-# %% ../../../nbs/experiments/ghost/paper.ipynb #a285d815
+# %% ../../../nbs/experiments/ghost/paper.ipynb #b92925dc
 NAMES = dict(
     zip(VARIANTS, ("YOLOv5s", "YOLOv5s + Ghost", "YOLOv5s + Ghost + CBAM", "YOLOv5s-Lightweight"), strict=True)
 )
@@ -51,7 +51,7 @@ LAYOUTS = {
     "table3": Layout(
         "Size, cost and accuracy of the models.",
         {
-            "Model": lambda row: NAMES.get(row["model"], row["model"]),
+            "Model": lambda row: NAMES.get(row["model"], str(row["model"])),
             "Parameters": "{parameters}",
             "FLOPs (G)": "{GFLOPs:.2f}",
             "mAP@0.5 (%)": lambda row: f"{100 * row['mAP']:.1f}",

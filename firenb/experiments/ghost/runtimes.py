@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUNTIMES', 'contenders', 'runtime_table', 'plot_runtimes', 'int8_table']
 
-# %% ../../../nbs/experiments/ghost/runtimes.ipynb #d57fcd53
+# %% ../../../nbs/experiments/ghost/runtimes.ipynb #4a85f3e5
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -23,10 +23,8 @@ from ...data.augment.batches import to_input
 from ...data.scenes import make_scene
 from .paper import PAPER_MS
 from ..study import Study
-from ...export.graph import save_model, to_onnx
 from ...export.precision import to_int8
 from ...infer.predictor import Predictor, load
-from ...infer.spec import ModelSpec
 from ...measure.evaluation import evaluate
 from ...measure.predictions import paired_gaps
 from ...measure.records import processor
@@ -34,7 +32,8 @@ from ...models.network import Network
 from ...models.registry import build
 from ...models.yolo import VARIANTS
 from ...report.style import Plot, style
-from ...train.runs import Run
+from ...train.recipe import Recipe
+from ...train.runs import Run, export_untrained
 
 # %% ../../../nbs/experiments/ghost/runtimes.ipynb #9a8b76c5
 def _untrained(name: str, frame: np.ndarray) -> Network:
@@ -53,7 +52,7 @@ def _eager(network: Network, frame: np.ndarray) -> float:
 def _onnx(model: Predictor, frame: np.ndarray) -> float:
     return float(model.session.run(None, {"image": frame[None]})[-1].max())
 
-# %% ../../../nbs/experiments/ghost/runtimes.ipynb #ed85543b
+# %% ../../../nbs/experiments/ghost/runtimes.ipynb #807df6f4
 RUNTIMES = ("MNN", "ONNX Runtime", "PyTorch", "ONNX Runtime, int8")
 
 
@@ -61,9 +60,9 @@ RUNTIMES = ("MNN", "ONNX Runtime", "PyTorch", "ONNX Runtime, int8")
 def contenders(name: str, size: int, peers: Path | None) -> Iterator[dict[str, Callable[[], float]]]:
     """One network in each runtime, as calls that give its best score on one frame. MNN needs the `peers`' Python."""
     frame = make_scene(3, size, True, True).pixels
-    network, spec = _untrained(name, frame), ModelSpec(name, ("smoke",), size, size, (0.5,))
+    network = _untrained(name, frame)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        model = load(save_model(to_onnx(network, size, size), spec, Path(folder, "fp32.onnx")))
+        model = load(export_untrained(Recipe(name, "", ("smoke",), size), Path(folder), network))
         int8 = load(to_int8(model, [frame], Path(folder, "int8.onnx")))
         mnn = stack.enter_context(peer(peers, "mnn", model.path, frame)) if peers else None
         calls = [mnn, partial(_onnx, model, frame), partial(_eager, network, frame), partial(_onnx, int8, frame)]

@@ -35,10 +35,10 @@ PLATFORMS = {  # and the paper's rates for NasNet and for ShuffleNet
     "Xavier NX, TensorRT, fp16": (35, 49),
 }
 
-# %% ../../../nbs/experiments/onfire/paper.ipynb #69bf6535
+# %% ../../../nbs/experiments/onfire/paper.ipynb #cb4b5ab0
 RATES, COSTS = ["TPR", "FPR", "F", "P", "A"], ["C", "A(%)", "A:C", "fps"]
 V1, V3, V4 = (f"inception-v{version}-onfire" for version in (1, 3, 4))
-_PAPER = {
+_PAPER: dict[int, dict[str, tuple[float, ...]]] = {
     3: {
         "firenet": (0.92, 0.09, 0.93, 0.93, 0.92),
         V1: (0.96, 0.10, 0.94, 0.93, 0.93),
@@ -79,7 +79,7 @@ def beside_paper(table: pd.DataFrame, number: int) -> pd.DataFrame:
     paper = pd.DataFrame.from_dict(_PAPER[number], "index", columns=RATES if number < 5 else COSTS)
     return table.join(paper.add_prefix("paper "), on="network")
 
-# %% ../../../nbs/experiments/onfire/paper.ipynb #9d032d9a
+# %% ../../../nbs/experiments/onfire/paper.ipynb #2d1e9375
 NAMES = {
     "firenet": "FireNet",
     **{name: f"InceptionV{name[11]}-OnFire" for name in (V1, V3, V4)},
@@ -89,7 +89,7 @@ NAMES = {
 
 
 def _name(row: Row) -> str:
-    name = NAMES.get(row["network"], row["network"])
+    name = NAMES.get(row["network"], str(row["network"]))
     name = re.sub(r"^shufflenet-(?=v\d\d$)", "ShuffleNet ", re.sub(r"^nasnet-(?=v\d\d$)", "NasNet ", name))
     return name if row.get("weights", "study") == "study" else f"{name} ({row['weights']})"
 

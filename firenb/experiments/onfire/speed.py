@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cost_table', 'table7']
 
-# %% ../../../nbs/experiments/onfire/speed.ipynb #ef1abbc1
+# %% ../../../nbs/experiments/onfire/speed.ipynb #0bbb6837
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -24,11 +24,11 @@ from .paper import PLATFORMS, beside_paper
 from .rows import Row
 from .tables import parameters
 from ..study import Study
-from ...export.graph import save_model, to_onnx
 from ...infer.predictor import load
-from ...infer.spec import ModelSpec
 from ...measure.records import environment
 from ...models.registry import build
+from ...train.recipe import Recipe
+from ...train.runs import export_untrained
 
 # %% ../../../nbs/experiments/onfire/speed.ipynb #25c2a6ca
 def _rates(
@@ -66,11 +66,10 @@ def cost_table(study: Study, rows: Sequence[Row], number: int) -> pd.DataFrame:
         )
     return beside_paper(pd.DataFrame(lines), number).assign(processor=record["environment"]["processor"])
 
-# %% ../../../nbs/experiments/onfire/speed.ipynb #18d9e8d3
+# %% ../../../nbs/experiments/onfire/speed.ipynb #0bc2e76e
 def _platforms(name: str) -> dict[str, Judge]:
     with tempfile.TemporaryDirectory() as folder:
-        spec = ModelSpec(name, ("fire",), 224, 224, (0.5,))
-        exported = load(save_model(to_onnx(build(name), 224, 224), spec, Path(folder, "model.onnx")))
+        exported = load(export_untrained(Recipe(name, "", ("fire",), 224), Path(folder)))
     judges: list[Judge] = [authors_pipeline(build(name)), exported]
     if torch.cuda.is_available():
         judges += [authors_pipeline(build(name).to("cuda", kind)) for kind in (torch.float32, torch.float16)]
