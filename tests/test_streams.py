@@ -74,7 +74,8 @@ def tls(tmp_path_factory):
 
 
 def test_live_hls_over_https_starts_at_its_newest_segment_and_skips_sound_and_subtitles(videos, tls, monkeypatch):
-    files = videos | {"video.m3u8": playlist(*segments("calm.ts", "calm.ts", "fire.ts"))}
+    unfinished = '#EXT-X-PART:DURATION=0.2,URI="part.ts"'
+    files = videos | {"video.m3u8": playlist(*segments("calm.ts", "calm.ts", "fire.ts"), unfinished)}
     files["all.m3u8"] = playlist(
         '#EXT-X-MEDIA:TYPE=AUDIO,GROUP-ID="a",NAME="a",URI="sound.m3u8"',
         '#EXT-X-MEDIA:TYPE=SUBTITLES,GROUP-ID="s",NAME="s",URI="words.m3u8"',

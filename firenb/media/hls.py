@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_BYTES', 'AUDIO_CODECS', 'read_hls']
 
-# %% ../../nbs/media/hls.ipynb #040103fa
+# %% ../../nbs/media/hls.ipynb #fdeddafb
 import base64
+import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -46,7 +47,7 @@ def _best_video(variants: Iterable[Any]) -> Any:
 
     return max(variants, key=rank)
 
-# %% ../../nbs/media/hls.ipynb #191e1e71
+# %% ../../nbs/media/hls.ipynb #35d389f8
 def _ranges(parts: Iterable[Any]) -> Iterator[str | None]:
     end = 0
     for part in parts:
@@ -54,6 +55,12 @@ def _ranges(parts: Iterable[Any]) -> Iterator[str | None]:
         start = int(offset or end)
         end = start + int(length)
         yield f"{start}-{end - 1}" if part.byterange else None
+
+
+def _listed(playlist: Any) -> list[tuple[int, Any, str | None]]:
+    """Each segment with its number and range. Low-latency HLS also lists gaps, and the segment that is being made."""
+    listed = zip(itertools.count(playlist.media_sequence or 0), playlist.segments, _ranges(playlist.segments))
+    return [each for each in listed if each[1].uri and not each[1].gap_tag]
 
 
 def _segment(client: Client, url: str, segment: Any, number: int, byte_range: str | None) -> Iterator[bytes]:
@@ -68,7 +75,7 @@ def _segment(client: Client, url: str, segment: Any, number: int, byte_range: st
     with av.open(address, format="data", container_options={"key": secret.hex(), "iv": f"{vector:032x}"}) as plain:
         yield from (bytes(packet) for packet in plain.demux() if packet.size)
 
-# %% ../../nbs/media/hls.ipynb #04d439e7
+# %% ../../nbs/media/hls.ipynb #5099e9a3
 def read_hls(client: Client, url: str, body: Iterable[bytes], stop: threading.Event) -> Iterator[bytes]:
     """The video of the playlist at `url`, whose `body` has been asked for. It ends if the stream starts anew."""
     playlist, done, header = _parse(body), -1, None
@@ -76,13 +83,11 @@ def read_hls(client: Client, url: str, body: Iterable[bytes], stop: threading.Ev
         response = client.fetch(urljoin(url, _best_video(playlist.playlists).uri))
         url, playlist = response.url, _parse(chunks(response))
     while True:
-        listed = list(
-            enumerate(zip(playlist.segments, _ranges(playlist.segments), strict=True), playlist.media_sequence or 0)
-        )
+        listed = _listed(playlist)
         if listed and listed[-1][0] < done:
             return
         fresh = [each for each in listed if each[0] > done]
-        for number, (segment, byte_range) in fresh if playlist.is_endlist else fresh[-1:]:
+        for number, segment, byte_range in fresh if playlist.is_endlist else fresh[-1:]:
             if (section := segment.init_section) and header != (section.uri, section.byterange):
                 if header:
                     return
