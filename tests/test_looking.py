@@ -57,6 +57,15 @@ def test_a_new_glow_that_does_not_flicker_alarms_later(side):
     assert 1 + Rules().new_after <= alarm.time < 10
 
 
+def test_a_faint_flame_counts_if_it_is_new():
+    def faint(number):
+        return scene(*[(100, 60, 40, 115, True)] * (number >= 0))
+
+    (alarm,) = alarms(lambda number: faint(number - 2))
+    assert alarm.score < 0.5 and alarm.result.has_fire and len(alarm.result.boxes) == 1
+    assert not alarms(lambda number: faint(number - 2), rules=Rules(faint=1))
+
+
 def test_a_panning_camera_keeps_its_flame_and_passes_over_its_lamp():
     def panning(number):
         return scene((400, 150, 30, 230, True), (330, 40, 40, 170, False), pan=8 * number)

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from .boxes import areas, shared_areas
 
-# %% ../../nbs/infer/alarms.ipynb #efdcf10c
+# %% ../../nbs/infer/alarms.ipynb #01f52bd2
 Zone = Sequence[float]  # x1, y1, x2, y2 as fractions of the frame, so that it outlasts a change of size
 
 
@@ -31,14 +31,20 @@ class Rules:
     clear_after: float = 10.0  # seconds with no evidence
     hold: float = 0.5  # share of the threshold that is enough to keep an alarm
     ignore: Mapping[str, Sequence[Zone]] = field(default_factory=dict)  # by label
+    faint: float = 0.8  # share of the threshold that is enough for evidence that both changes and is new in the view
     new_after: float = 6.0  # seconds before something that does not change raises an alarm, if it is new in the view
     steady_after: float = 30.0  # likewise if it was there before, and the detector is very sure
+
+    @property
+    def least(self) -> float:
+        """The share of the threshold below which evidence counts for nothing."""
+        return min(self.hold, self.faint)
 
     def __post_init__(self) -> None:
         if not (0 < self.window < math.inf and self.clear_after > 0 and 0 < self.share <= 1 and 0 < self.hold <= 1):
             raise ValueError("window and clear_after must be above 0, and share and hold above 0 and at most 1")
-        if not (self.new_after > 0 and self.steady_after > 0):
-            raise ValueError("new_after and steady_after must be above 0")
+        if not (self.new_after > 0 and self.steady_after > 0 and 0 < self.faint <= 1):
+            raise ValueError("new_after and steady_after must be above 0, and faint above 0 and at most 1")
         for zone in (zone for zones in self.ignore.values() for zone in zones):
             if np.shape(zone) != (4,) or not (0 <= zone[0] < zone[2] <= 1 and 0 <= zone[1] < zone[3] <= 1):
                 raise ValueError(f"a zone is [x1, y1, x2, y2] in fractions of the frame, from 0 to 1, not {zone}")
@@ -62,7 +68,10 @@ def in_zones(boxes: np.ndarray, zones: Sequence[Zone]) -> np.ndarray:
     corners = np.reshape(zones, (-1, 4))
     return ((points >= corners[:, :2]) & (points <= corners[:, 2:])).all(-1).any(-1).mean(1) >= 0.8
 
-# %% ../../nbs/infer/alarms.ipynb #61eccd40
+# %% ../../nbs/infer/alarms.ipynb #3bc2b0f2
+CHANGING_SHARE = 1 / 3  # of the frames that agree on a place
+
+
 class _Seen(NamedTuple):
     """One frame's detections of one label."""
 
@@ -88,7 +97,7 @@ def _persistence(frames: Sequence[_Seen], rules: Rules) -> tuple[np.ndarray, np.
     lasted &= agreed.sum(1) >= max(3, rules.share * len(times) - 1e-6)
     return lasted, changed.sum(1) >= np.maximum(2, CHANGING_SHARE * agreed.sum(1))
 
-# %% ../../nbs/infer/alarms.ipynb #0134202a
+# %% ../../nbs/infer/alarms.ipynb #e91945ef
 class Change(NamedTuple):
     """An alarm that is raised, stands or is cleared, with its last evidence."""
 
@@ -99,7 +108,6 @@ class Change(NamedTuple):
     id: int  # the same for an alarm and its clear
 
 
-CHANGING_SHARE = 0.5  # of the frames that agree on a place
 OUTGROWN = 6  # times an alarm's early area, from which a box is news again
 
 
@@ -116,17 +124,17 @@ class _Place:
     def extent(self) -> np.ndarray:
         return _around(self.recent)
 
-    def follow(self, seen: _Seen, threshold: float) -> bool:
-        """Take the evidence that lies here, and say whether there was any."""
-        here = seen.only(touching(seen.boxes, self.extent()))
-        if not len(here.scores):
+    def follow(self, seen: _Seen, sure: _Seen) -> bool:
+        """Take the evidence that lies here, and say whether there was any. Only what is `sure` moves the place."""
+        extent = self.extent()
+        if not len((here := seen.only(touching(seen.boxes, extent))).scores):
             return False
         self.box, self.score, self.quiet = here.boxes[here.scores.argmax()], float(here.scores.max()), 0
-        if len(sure := here.boxes[here.scores >= threshold]):
-            self.recent = np.vstack([self.recent[-14:], _around(sure)])
+        if len(boxes := sure.boxes[touching(sure.boxes, extent)]):
+            self.recent = np.vstack([self.recent[-14:], _around(boxes)])
         return True
 
-# %% ../../nbs/infer/alarms.ipynb #6066362d
+# %% ../../nbs/infer/alarms.ipynb #6b79b6f6
 class _Evidence:
     def __init__(self, label: str, threshold: float, rules: Rules, ids: Iterator[int]) -> None:
         self.label, self.threshold, self.rules, self.ids = label, threshold, rules, ids
@@ -137,13 +145,14 @@ class _Evidence:
             boxes += offset
 
     def update(self, seen: _Seen, may_clear: bool) -> list[Change]:
-        rules, sure = self.rules, seen.only(seen.scores >= self.threshold)
+        rules = self.rules
+        sure = seen.only(seen.scores >= self.threshold * np.where(seen.changing & seen.new, rules.faint, 1))
         elapsed = seen.time - self.frames[-1].time if self.frames else 0
         self.frames.append(sure)
         while len(self.frames) > 4 and self.frames[0].time <= seen.time - rules.window:
             self.frames.popleft()
         for place in self.raised + self.waiting:
-            if not place.follow(seen.only(seen.scores >= rules.hold * self.threshold), self.threshold) and may_clear:
+            if not place.follow(seen.only(seen.scores >= rules.least * self.threshold), sure) and may_clear:
                 place.quiet += min(elapsed, rules.clear_after / 2.5)  # a gap in the frames is no evidence of calm
             if seen.time - place.since <= rules.clear_after:
                 place.early_area = max(place.early_area, areas(place.extent()[None])[0])

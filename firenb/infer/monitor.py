@@ -48,7 +48,7 @@ class Event:
         """The record that `firenb watch --json` prints."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
 
-# %% ../../nbs/infer/monitor.ipynb #f8f8bd3b
+# %% ../../nbs/infer/monitor.ipynb #60f7b3c2
 FLAME_CHANGE, SMOKE_CHANGE, NOVELTY = 5, 2, 25  # grey levels
 
 
@@ -79,7 +79,7 @@ class Monitor:
         boxes = found.boxes if self.model.gives_boxes else None
         changes = self.alarms.update(time, [*found.labels], found.scores, boxes, may_clear=self.health.can_see, **signs)
         for change in changes:
-            result = self._result(pixels, found) if change.event == "alarm" else None
+            result = self._result(pixels, found, change) if change.event == "alarm" else None
             events.append(self._event(time, change.event, **self._describe(change), result=result))
         return events
 
@@ -94,14 +94,13 @@ class Monitor:
             self.last_beat, self.frames = time, 0
         return events
 
-    def _result(self, pixels: np.ndarray, found: Detections) -> Result:
-        best = {label: float(found.scores[found.labels == label].max(initial=0)) for label in self.thresholds}
-        result = Result(read_image(pixels), best, {label: best[label] >= cut for label, cut in self.thresholds.items()})
+    def _result(self, pixels: np.ndarray, found: Detections, alarm: Change) -> Result:
+        cuts = self.thresholds | {alarm.label: min(self.thresholds[alarm.label], alarm.score)}
+        scores = {label: found.scores * (found.labels == label) for label in cuts}
+        best = {label: float(each.max()) for label, each in scores.items()}
+        result = Result(read_image(pixels), best, {label: best[label] >= cut for label, cut in cuts.items()})
         if self.model.gives_boxes:
-            kept = [
-                suppress(found.boxes, found.scores * (found.labels == label), cut, 0.3)
-                for label, cut in self.thresholds.items()
-            ]
+            kept = [suppress(found.boxes, scores[label], cut, 0.3) for label, cut in cuts.items()]
             sure = found.only(np.array(sorted(np.concatenate(kept), key=lambda index: -found.scores[index])))
             result.boxes = sure.boxes * ((result.width, result.height) * 2)
             result.scores, result.labels = sure.scores, sure.labels.tolist()

@@ -22,12 +22,13 @@ from ...measure.clips import Clip, read_clips, replay, score_clips, share
 from ...measure.composites import SECONDS, backgrounds_of, flames_of, small_fires
 from ...train.runs import Run
 
-# %% ../../../nbs/experiments/ember/cameras.ipynb #d8157857
+# %% ../../../nbs/experiments/ember/cameras.ipynb #d3199216
 DEFAULT = Camera("nothing", "")
 SWITCHED_OFF = [
     DEFAULT,
     replace(DEFAULT, name="second look", second_look=False),
     replace(DEFAULT, name="must change", must_change=False),
+    replace(DEFAULT, name="faint evidence", rules=Rules(faint=1)),
     replace(DEFAULT, name="steady glow", rules=Rules(new_after=math.inf, steady_after=math.inf)),
     replace(DEFAULT, name="stabilising", stabilise=False),
     replace(DEFAULT, name="all", second_look=False, must_change=False, stabilise=False),
