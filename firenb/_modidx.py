@@ -1038,6 +1038,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                       'firenb.infer.looking.Looker.look': ('infer/looking.html#looker.look', 'firenb/infer/looking.py'),
                                       'firenb.infer.looking._Lead': ('infer/looking.html#_lead', 'firenb/infer/looking.py'),
                                       'firenb.infer.looking._Lead.follow': ('infer/looking.html#_lead.follow', 'firenb/infer/looking.py'),
+                                      'firenb.infer.looking._discounted': ('infer/looking.html#_discounted', 'firenb/infer/looking.py'),
                                       'firenb.infer.looking._painted': ('infer/looking.html#_painted', 'firenb/infer/looking.py'),
                                       'firenb.infer.looking.classify': ('infer/looking.html#classify', 'firenb/infer/looking.py'),
                                       'firenb.infer.looking.close_up': ('infer/looking.html#close_up', 'firenb/infer/looking.py'),

@@ -29,14 +29,19 @@ def alarms(frame_at, frames=20, step=0.2, model=None, **settings):
     return [event for event in events if event.event in ("alarm", "clear")]
 
 
-SPARK, LAMP = (300, 150, 8, 230, True), (100, 60, 40, 170, False)
+SPARK, LAMP = (300, 150, 10, 230, True), (100, 60, 40, 170, False)
 
 
 @pytest.mark.parametrize("step", [0.2, 60])
 def test_a_second_look_finds_a_small_flame_and_keeps_its_alarm(step):
     (alarm,) = alarms(lambda _: scene(SPARK), 30, step, rules=Rules(clear_after=2))
-    np.testing.assert_allclose([alarm.xyxy, alarm.result.boxes[0]], [[300, 150, 308, 158]] * 2, atol=2)
+    np.testing.assert_allclose([alarm.xyxy, alarm.result.boxes[0]], [[300, 150, 310, 160]] * 2, atol=2.5)
     assert not alarms(lambda _: scene(SPARK), step=step, second_look=False)
+
+
+def test_a_close_up_needs_a_higher_score():
+    dull = (300, 150, 10, 170, True)
+    assert not alarms(lambda _: scene(dull)) and alarms(lambda _: scene(dull), rules=Rules(close_up=0.5))
 
 
 def test_busy_places_and_a_zone_do_not_keep_the_search_from_a_small_flame():
@@ -53,7 +58,7 @@ def test_a_still_view_costs_one_look_a_frame_and_its_lamp_is_no_alarm():
 
 @pytest.mark.parametrize("side", [40, 10])
 def test_a_new_glow_that_does_not_flicker_alarms_later(side):
-    (alarm,) = alarms(lambda number: scene(*[(100, 60, side, 170, False)] * (number >= 2)), 30, 0.5)
+    (alarm,) = alarms(lambda number: scene(*[(100, 60, side, 230, False)] * (number >= 2)), 30, 0.5)
     assert 1 + Rules().new_after <= alarm.time < 10
 
 

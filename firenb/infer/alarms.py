@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from .boxes import areas, shared_areas
 
-# %% ../../nbs/infer/alarms.ipynb #01f52bd2
+# %% ../../nbs/infer/alarms.ipynb #b738faa5
 Zone = Sequence[float]  # x1, y1, x2, y2 as fractions of the frame, so that it outlasts a change of size
 
 
@@ -32,6 +32,7 @@ class Rules:
     hold: float = 0.5  # share of the threshold that is enough to keep an alarm
     ignore: Mapping[str, Sequence[Zone]] = field(default_factory=dict)  # by label
     faint: float = 0.8  # share of the threshold that is enough for evidence that both changes and is new in the view
+    close_up: float = 0.8  # the score from which fire counts in a close-up, if the threshold is lower
     new_after: float = 6.0  # seconds before something that does not change raises an alarm, if it is new in the view
     steady_after: float = 30.0  # likewise if it was there before, and the detector is very sure
 
@@ -45,6 +46,8 @@ class Rules:
             raise ValueError("window and clear_after must be above 0, and share and hold above 0 and at most 1")
         if not (self.new_after > 0 and self.steady_after > 0 and 0 < self.faint <= 1):
             raise ValueError("new_after and steady_after must be above 0, and faint above 0 and at most 1")
+        if not 0 < self.close_up < 1:
+            raise ValueError("close_up must be above 0 and below 1")
         for zone in (zone for zones in self.ignore.values() for zone in zones):
             if np.shape(zone) != (4,) or not (0 <= zone[0] < zone[2] <= 1 and 0 <= zone[1] < zone[3] <= 1):
                 raise ValueError(f"a zone is [x1, y1, x2, y2] in fractions of the frame, from 0 to 1, not {zone}")
@@ -68,8 +71,8 @@ def in_zones(boxes: np.ndarray, zones: Sequence[Zone]) -> np.ndarray:
     corners = np.reshape(zones, (-1, 4))
     return ((points >= corners[:, :2]) & (points <= corners[:, 2:])).all(-1).any(-1).mean(1) >= 0.8
 
-# %% ../../nbs/infer/alarms.ipynb #3bc2b0f2
-CHANGING_SHARE = 1 / 3  # of the frames that agree on a place
+# %% ../../nbs/infer/alarms.ipynb #f517b85a
+CHANGING_SHARE = 0.5  # of the frames that agree on a place
 
 
 class _Seen(NamedTuple):
@@ -134,7 +137,7 @@ class _Place:
             self.recent = np.vstack([self.recent[-14:], _around(boxes)])
         return True
 
-# %% ../../nbs/infer/alarms.ipynb #6b79b6f6
+# %% ../../nbs/infer/alarms.ipynb #8bb7ea89
 class _Evidence:
     def __init__(self, label: str, threshold: float, rules: Rules, ids: Iterator[int]) -> None:
         self.label, self.threshold, self.rules, self.ids = label, threshold, rules, ids
@@ -188,7 +191,7 @@ class _Evidence:
             self.waiting.append(place := _Place(sure, index))
         place.new |= bool(sure.new[index])
         waited = sure.time - place.since + self.rules.share * self.rules.window + 1e-6
-        is_very_sure = sure.scores[index] >= (1 + self.threshold) / 2
+        is_very_sure = sure.scores[index] >= 1 - (1 - self.threshold) / 10
         return bool(
             (place.new and waited >= self.rules.new_after) or (is_very_sure and waited >= self.rules.steady_after)
         )

@@ -68,8 +68,8 @@ def detect(model: Predictor, pixels: np.ndarray, region: np.ndarray, least: floa
         view = _painted(view, inside[ignored])
     return found
 
-# %% ../../nbs/infer/looking.ipynb #762fcd7d
-CLOSE_UP, MIN_CLOSE_UP = 0.2, 96  # of the longer side, and in pixels
+# %% ../../nbs/infer/looking.ipynb #c8393cda
+CLOSE_UP, MIN_CLOSE_UP = 0.2, 160  # of the longer side, and in pixels
 MAX_INPUT = 256  # pixels, as the network gets a close-up
 MIN_INTEREST = 1.5
 PATIENCE = 3  # close-ups in a row without fire, after which a lead is dropped
@@ -83,6 +83,11 @@ def close_up(box: np.ndarray, width: int, height: int) -> np.ndarray:
     return np.r_[corner, corner + side] / np.tile(size, 2)
 
 
+def _discounted(scores: np.ndarray, threshold: float, needed: float) -> np.ndarray:
+    factor = max(1, needed * (1 - threshold) / (threshold * (1 - needed)))
+    return scores / (scores + factor * (1 - scores))
+
+
 @dataclass(eq=False)
 class _Lead:
     box: np.ndarray
@@ -94,7 +99,7 @@ class _Lead:
         self.misses = 0 if len(here.scores) else self.misses + 1
         self.box = here.boxes[here.scores.argmax()] if len(here.scores) else self.box
 
-# %% ../../nbs/infer/looking.ipynb #58c5917b
+# %% ../../nbs/infer/looking.ipynb #4a2c013e
 class Looker:
     """Looks at one camera's frames, for the labels in `thresholds`."""
 
@@ -166,7 +171,9 @@ class Looker:
         model.tiles = 1
         found = self._detect(model, pixels, region, looks)
         is_small = (found.boxes[:, 2:] - found.boxes[:, :2] < 0.8 * (region[2:] - region[:2])).all(1)
-        return found.only((found.labels == "fire") & is_small)
+        threshold = self.thresholds["fire"]
+        found = found._replace(scores=_discounted(found.scores, threshold, self.rules.close_up))
+        return found.only((found.labels == "fire") & is_small & (found.scores >= self.rules.least * threshold))
 
     def _is_open(self, lead: _Lead, time: float, alarms: np.ndarray) -> bool:
         had_its_chance = lead.frames > 4 and time - lead.since > self.rules.window + min(self.rules.new_after, 30)
