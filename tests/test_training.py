@@ -163,6 +163,28 @@ def test_a_terminated_run_exits_as_terminated_and_goes_on_later(few, tmp_path):
     assert fit(recipe, few, tmp_path).history[0]["epoch_s"] == first_epoch["epoch_s"]
 
 
+def test_ctrl_c_stays_an_interrupt(few, tmp_path):
+    class Interrupt(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        fit(CLASSIFIER, few, tmp_path, callbacks=[Interrupt()])
+    assert signal.getsignal(signal.SIGINT) == handler
+
+
+@pytest.mark.slow
+def test_firenb_train_exits_with_143_on_sigterm(corpus, tmp_path):
+    options = ["--model", "shufflenet-onfire", "--size", "32", "--epochs", "100000", "--out", tmp_path]
+    command = [sys.executable, "-m", "firenb.cli", "train", corpus.folder / "boxes", "--names", "fire,smoke", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("epoch=" in line for line in process.stderr)
+        process.terminate()
+        process.communicate()
+    assert process.returncode == 143 and not list(tmp_path.glob("*/run.json"))
+
+
 def test_a_failed_write_leaves_the_last_checkpoint(few, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 

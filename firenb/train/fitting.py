@@ -226,7 +226,7 @@ def _first_network(recipe: Recipe, splits: Splits, runs: Path) -> Network:
         network.add_module("guide", Guide(cache_features(splits.train, recipe.guide)))
     return Imitation(network, load_teacher(recipe.imitate)) if recipe.imitate else network
 
-# %% ../../nbs/train/fitting.ipynb #dbeeec98
+# %% ../../nbs/train/fitting.ipynb #66b93a8c
 def fit(recipe: Recipe, splits: Splits, folder: Path, runs: Path = Path(), **trainer_options: Any) -> Progress:
     """Train by the recipe, going on from the checkpoint in `folder` if there is one. Named runs are in `runs`."""
     if (checkpoint := folder / CHECKPOINT).exists() and not zipfile.is_zipfile(checkpoint):
@@ -253,4 +253,6 @@ def fit(recipe: Recipe, splits: Splits, folder: Path, runs: Path = Path(), **tra
             trainer.fit(learner, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
         except SIGTERMException:  # whose status is 0, as if the run were done
             raise SystemExit(128 + signal.SIGTERM) from None
+        except SystemExit as stop:  # Lightning turns Ctrl-C into an exit with status 1
+            raise stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop from None
     return learner.progress
