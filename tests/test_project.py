@@ -7,6 +7,7 @@ import pytest
 from conftest import ROOT
 
 from firenb.infer.predictor import load, shipped_models
+from firenb.measure.records import read_probe
 from firenb.models.registry import NETWORKS
 from firenb.train.runs import Run
 
@@ -60,3 +61,12 @@ def test_a_shipped_model_comes_from_a_committed_run(name):
     run = Run(folder)
     assert folder.name.startswith(run.recipe.key), "recipes must keep their keys, or stored runs are orphaned"
     assert spec.thresholds == tuple(run.record["thresholds"].values()) and len(run.history) == run.recipe.epochs
+
+
+@pytest.mark.parametrize("study", ["ghost-yolo", "onfire"])
+def test_the_papers_committed_results_have_probes(study):
+    """Without one, an edit would not be noticed. `firenb study --accept` adds them."""
+    runs = ROOT / "reports" / study / "runs"
+    records = [*runs.glob("*.json"), *runs.glob("*/scores/*.json")]
+    records += [each.with_name("probe.json") for each in runs.glob("*/run.json")]
+    assert records and [path for path in records if not read_probe(path)] == []
