@@ -59,7 +59,7 @@ class Camera:
             raise ValueError(f"camera {self.name}: the model cannot see fire; to go on, set labels = {list(known)}")
         return {label: self.thresholds.get(label, known[label]) for label in self.labels or known}
 
-# %% ../../nbs/infer/cameras.ipynb #cffa0390
+# %% ../../nbs/infer/cameras.ipynb #a3061733
 class Models:
     """Each camera's model. A camera that names none gets `default`, and the others run as that does."""
 
@@ -75,7 +75,8 @@ class Models:
             if default := self._default:
                 options["threads"] = default.session.get_session_options().intra_op_num_threads
                 options["providers"] = default.session.get_providers()
-                source = model or str(default.path)
+                if not model:
+                    source, options["size"] = str(default.path), default.spec.width if default.spec.sizes else None
             self._loaded[key] = load(source, tiles=tiles or 1, **options)
         return self._loaded[key].resized(size) if size else self._loaded[key]
 

@@ -6,8 +6,8 @@
 __all__ = ['NOTHING', 'Looks', 'CLOSE_UP', 'MIN_CLOSE_UP', 'MAX_INPUT', 'MIN_INTEREST', 'PATIENCE', 'Detections', 'classify',
            'detect', 'close_up', 'Looker']
 
-# %% ../../nbs/infer/looking.ipynb #98b618a8
-from collections.abc import Hashable, Mapping, Sequence
+# %% ../../nbs/infer/looking.ipynb #0971bf71
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -99,7 +99,26 @@ class _Lead:
         self.misses = 0 if len(here.scores) else self.misses + 1
         self.box = here.boxes[here.scores.argmax()] if len(here.scores) else self.box
 
-# %% ../../nbs/infer/looking.ipynb #4a2c013e
+# %% ../../nbs/infer/looking.ipynb #d0afab1d
+class _Search:
+    def __init__(self) -> None:
+        self.fatigue = np.zeros((0, 0), np.float32)  # 1 where it has just looked, fading by the frame
+
+    def next(self, interest: np.ndarray, passed_over: Iterable[Zone | np.ndarray]) -> np.ndarray | None:
+        """A small box at the place to look at, if any is worth it."""
+        self.fatigue = 0.9 * self.fatigue if self.fatigue.shape == interest.shape else np.zeros_like(interest)
+        for box in passed_over:
+            part(interest, np.asarray(box))[:] = 0
+        interest = np.sqrt(interest.clip(0) / MIN_INTEREST) * (1 - self.fatigue)
+        if interest.max() < 1:
+            return None
+        row, column = np.unravel_index(interest.argmax(), interest.shape)
+        peak = np.array([column, row, column + 1, row + 1]) / (interest.shape[::-1] * 2)
+        reach = 0.35 * CLOSE_UP * max(interest.shape) / np.array(interest.shape[::-1])
+        part(self.fatigue, peak + np.r_[-reach, reach])[:] = 1
+        return peak
+
+# %% ../../nbs/infer/looking.ipynb #20660bec
 class Looker:
     """Looks at one camera's frames, for the labels in `thresholds`."""
 
@@ -109,7 +128,7 @@ class Looker:
         self.model, self.thresholds, self.rules = model, thresholds, rules
         self.second_look = second_look and model.gives_boxes and "fire" in thresholds
 
-        self._leads, self._fatigue, self._frames = list[_Lead](), np.zeros((0, 0), np.float32), 0
+        self._leads, self._search, self._frames = list[_Lead](), _Search(), 0
 
     def look(
         self, time: float, pixels: np.ndarray, motion: Motion, standing: Sequence[Change], looks: Looks
@@ -132,10 +151,11 @@ class Looker:
         if unseen := [box for box in alarms if not touching(plain, box).any()]:
             found = found.joined(self._look_closely(pixels, unseen[self._frames % len(unseen)], looks))
         known = np.vstack([alarms, plain, *(lead.box for lead in self._leads)])
-        if (peak := self._search(motion, known)) is not None:
+        if (peak := self._search.next(motion.interest(), [*known, *self.rules.ignore.get("fire", ())])) is not None:
             found = found.joined(close := self._look_closely(pixels, peak, looks))
-            if len(self._leads) < 2:
-                self._leads += [_Lead(box, time) for box in close.boxes if not touching(known, box).any()][:1]
+            fresh = [_Lead(box, time) for box in close.boxes if not touching(known, box).any()]
+            if len(self._leads) < 2 or time - self._leads[0].since > self.rules.window:
+                self._leads = [*self._leads, *fresh[:1]][-2:]
         return found
         self._frames += 1
         alarms = [np.array(each.box) for each in standing if each.label == "fire"]
@@ -178,17 +198,3 @@ class Looker:
     def _is_open(self, lead: _Lead, time: float, alarms: np.ndarray) -> bool:
         had_its_chance = lead.frames > 4 and time - lead.since > self.rules.window + min(self.rules.new_after, 30)
         return lead.misses < PATIENCE and not had_its_chance and not touching(alarms, lead.box).any()
-
-    def _search(self, motion: Motion, known: np.ndarray) -> np.ndarray | None:
-        interest = motion.interest()
-        self._fatigue = 0.9 * self._fatigue if self._fatigue.shape == interest.shape else np.zeros_like(interest)
-        for box in (*known, *self.rules.ignore.get("fire", ())):
-            part(interest, np.asarray(box))[:] = 0
-        interest = np.sqrt(interest.clip(0) / MIN_INTEREST) * (1 - self._fatigue)
-        if interest.max() < 1:
-            return None
-        row, column = np.unravel_index(interest.argmax(), interest.shape)
-        peak = np.array([column, row, column + 1, row + 1]) / (interest.shape[::-1] * 2)
-        reach = 0.35 * CLOSE_UP * max(interest.shape) / np.array(interest.shape[::-1])
-        part(self._fatigue, peak + np.r_[-reach, reach])[:] = 1
-        return peak

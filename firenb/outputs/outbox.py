@@ -80,7 +80,7 @@ class RefusedError(Exception):
 
 PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each further try; the last repeats
 
-# %% ../../nbs/outputs/outbox.ipynb #91d49abe
+# %% ../../nbs/outputs/outbox.ipynb #a58d693d
 class Outbox:
     """Gives events to `deliver`, on a thread. That raises `RefusedError`, or any other error to be tried again."""
 
@@ -126,10 +126,8 @@ class Outbox:
                 if self._closed:
                     return
                 (first, *others), self._hurry = self._next(), False
-            if self._try(*first):
-                continue
             alarms = [each for each in others if each[1]["event"] == "alarm"]
-            if alarms and self._failures >= len(self._pauses) and self._try(*alarms[0]):
+            if self._try(*first) or (alarms and self._failures >= len(self._pauses) and self._try(*alarms[0])):
                 continue
             with self._changed:
                 self._changed.notify_all()
@@ -139,21 +137,19 @@ class Outbox:
     def _try(self, path: Path | None, record: Record) -> bool:
         try:
             self._deliver(record)
+            self._failures, trouble = 0, None
         except RefusedError as error:
-            self._settle(path, record, str(error))
+            trouble = str(error)
         except Exception as error:
             if not self._failures:
                 self._complain(f"{name_of(record)} is not delivered yet: {error}")
-            self._failures += 1
+            self._failures, trouble = self._failures + 1, None
             if path:
                 return False
-            self._settle(path, record)
-        else:
-            self._failures = 0
-            self._settle(path, record)
+        self._settle(path, record, trouble)
         return True
 
-    def _settle(self, path: Path | None, record: Record, trouble: str | None = None) -> None:
+    def _settle(self, path: Path | None, record: Record, trouble: str | None) -> None:
         with self._changed:
             self._beats = {camera: beat for camera, beat in self._beats.items() if beat is not record}
             if path:
