@@ -68,7 +68,7 @@ def watch_table(study: Study, cameras: int = 32, height: int = 360) -> pd.DataFr
     record = study.measure(name, inputs, lambda: {"row": bench_watch(**settings)})
     return pd.DataFrame([record["row"] | {key: record["environment"][key] for key in ("processor", "cores")}])
 
-# %% ../../nbs/experiments/speed.ipynb #9a56dfbf
+# %% ../../nbs/experiments/speed.ipynb #52de7bf2
 def bench_training(study: Study) -> pd.DataFrame:
     """Training speed under the profile's recipes, and the share of it that goes on loading and augmenting."""
     detector, rows, machine = study.profile.detector, [], {"processor": processor()}
@@ -76,7 +76,8 @@ def bench_training(study: Study) -> pd.DataFrame:
     for recipe in (ember, replace(detector, model="yolov5s"), detector, study.profile.classifier):
         recipe = replace(recipe, epochs=2, trunk=None, augment=replace(recipe.augment, grow=False))
         inputs = {"recipe": recipe.key} | machine
-        rows.append(study.measure(f"training-{recipe.model}", inputs, partial(time_training, recipe))["row"])
+        record = study.measure(f"training-{recipe.model}", inputs, partial(time_training, recipe), [recipe.model])
+        rows.append(record["row"])
     if not study.is_demo and ((python := peers_python()) or study.redraw):
         rows.append(study.measure("training-yolo26n", machine, partial(time_yolo_training, python))["row"])  # type: ignore[arg-type]
     return pd.DataFrame(rows).astype({"threads": "Int64"})
