@@ -58,14 +58,13 @@ def sweep(study: Study) -> pd.DataFrame:
         rows += [{"job": job.name} | row for row in record["rows"]]
     return sweep_table(rows).assign(processor=record["environment"]["processor"])
 
-# %% ../../nbs/experiments/speed.ipynb #cd0bda79
+# %% ../../nbs/experiments/speed.ipynb #47f85dd1
 def watch_table(study: Study, cameras: int = 32, height: int = 360) -> pd.DataFrame:
     """The default model's row, measured once for each model file and processor. The demo's is two cameras, briefly."""
     settings: dict[str, Any] = {"cameras": cameras, "height": height}
     settings |= {"cameras": 2, "seconds": 2, "settle": 2, "protocol": "http"} if study.is_demo else {}
-    name = "watch" if height == 360 else f"watch-{height}p"
-    inputs = [timing_inputs(find_model(DEFAULT_MODEL)), settings]
-    record = study.measure(name, inputs, lambda: {"row": bench_watch(**settings)})
+    name = "watch" if (cameras, height) == (32, 360) else f"watch-{cameras}-at-{height}p"
+    record = study.measure(name, timing_inputs(find_model(DEFAULT_MODEL)), lambda: {"row": bench_watch(**settings)})
     return pd.DataFrame([record["row"] | {key: record["environment"][key] for key in ("processor", "cores")}])
 
 # %% ../../nbs/experiments/speed.ipynb #52de7bf2
