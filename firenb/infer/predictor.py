@@ -6,7 +6,7 @@
 __all__ = ['DEFAULT_MODEL', 'RUN_MODEL', 'RUN_WEIGHTS', 'Provider', 'shipped_models', 'find_model', 'open_session', 'Predictor',
            'load']
 
-# %% ../../nbs/infer/predictor.ipynb #b9e4e1cb
+# %% ../../nbs/infer/predictor.ipynb #b2761cda
 import copy
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ import numpy as np
 from .result import Result, interpret
 from .spec import METADATA_KEY, WANT_FLAMES, ModelSpec
 from .superpixels import isolate, segment
-from .tiles import MAX_TILES, look_in_tiles
+from .tiles import LARGE, MAX_TILES, add_close_ups, look_in_tiles
 from ..media.ahead import Source, read_ahead
 from ..media.frames import Frame
 from ..media.images import ImageLike, Picture, brighten, read_image, resize
@@ -76,7 +76,7 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     session.disable_fallback()  # or a failure in a later run would switch to the CPU
     return session
 
-# %% ../../nbs/infer/predictor.ipynb #e630673c
+# %% ../../nbs/infer/predictor.ipynb #010fce12
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -99,6 +99,14 @@ class Predictor:
     def _side(self) -> int:
         return self.tiles * max(self.spec.width, self.spec.height)
 
+    @property
+    def _takes_close_ups(self) -> bool:
+        return bool(self.spec.sizes) and self.gives_boxes and "fire" in self.spec.labels and self.tiles == 1
+
+    @property
+    def _still_side(self) -> int:
+        return 3 * self._side // 2 if self._takes_close_ups else self._side
+
     def resized(self, size: int | None) -> "Predictor":
         """The same model, seeing pictures at another longest side; with `None`, at its own. It shares the session."""
         other = copy.copy(self)
@@ -107,7 +115,8 @@ class Predictor:
 
     def __call__(self, image: ImageLike, confidence: float | None = None, *, least: float | None = None) -> Result:
         """Look at a path, a PIL image or an H×W×3 uint8 RGB array. `confidence` is the least score of a box."""
-        result = self._predict(read_image(image, self._side), confidence, least)
+        still = not isinstance(image, np.ndarray)  # an array is taken for a camera's frame, which must be quick
+        result = self._predict(read_image(image, self._still_side), still, confidence, least)
         result.source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
         return result
 
@@ -118,11 +127,11 @@ class Predictor:
 
     def streams(self, files: Iterable[Source], confidence: float | None = None) -> Iterator[Iterator[Result]]:
         """What `stream` gives for each file, decoding ahead across files. Use up each before asking for the next."""
-        for source, frames in read_ahead(list(files), self._side):
-            yield (self._place(self._predict(frame.picture, confidence), source, frame) for frame in frames)
+        for source, frames in read_ahead(list(files), self._side, self._still_side):
+            yield (self._predict_frame(source, frame, confidence) for frame in frames)
 
-    @staticmethod
-    def _place(result: Result, source: str, frame: Frame) -> Result:
+    def _predict_frame(self, source: str, frame: Frame, confidence: float | None) -> Result:
+        result = self._predict(frame.picture, frame.time is None, confidence)
         result.source, result.frame, result.time = source, frame.number, frame.time
         return result
 
@@ -134,7 +143,11 @@ class Predictor:
     def _prepare(self, pixels: np.ndarray, picture: Picture) -> np.ndarray:
         return brighten(resize(pixels, *self.spec.input_size(picture.width, picture.height)), self.spec.gain)
 
-    def _predict(self, picture: Picture, confidence: float | None, least: float | None = None) -> Result:
+    def _look_closely(self, part: np.ndarray) -> dict[str, np.ndarray]:
+        side = min(self.spec.sizes or ())
+        return self._run(resize(part, side, side), not self._defers_flames)
+
+    def _predict(self, picture: Picture, still: bool, confidence: float | None, least: float | None = None) -> Result:
         if confidence is not None and not 0 <= confidence <= 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
         if self.tiles > 1:
@@ -142,7 +155,10 @@ class Predictor:
             return interpret(outputs, self.spec, picture, confidence, least)
         pixels = self._prepare(picture.pixels, picture)
         if not self.spec.superpixels:
-            result = interpret(self._run(pixels, not self._defers_flames), self.spec, picture, confidence, least)
+            outputs = self._run(pixels, not self._defers_flames)
+            if still and self._takes_close_ups and max(picture.width, picture.height) >= LARGE * self._side:
+                outputs = add_close_ups(self._look_closely, picture.pixels, outputs, self.spec.labels.index("fire"))
+            result = interpret(outputs, self.spec, picture, confidence, least)
             if self._defers_flames:
                 result.find_flames = lambda: self._run(pixels)["flames"]
             return result

@@ -29,17 +29,17 @@ def ahead(items: Generator[T, None, None], count: int = 3) -> Generator[T, None,
             waiting.append(pool.submit(next, items, None))
             yield item
 
-# %% ../../nbs/media/ahead.ipynb #412f4a03
+# %% ../../nbs/media/ahead.ipynb #f3a00c1e
 Source = str | os.PathLike[str] | MediaError  # `find_media` gives an error for what it cannot list
 Read = tuple[int, Frame | MediaError]  # with its file's place in the list
 
 
-def _read_all(files: Sequence[Source], at_least: int | None) -> Generator[Read, None, None]:
+def _read_all(files: Sequence[Source], at_least: int | None, still: int | None) -> Generator[Read, None, None]:
     for index, found in enumerate(files):
         try:
             if isinstance(found, MediaError):
                 raise found
-            yield from ((index, frame) for frame in read_frames(found, at_least))
+            yield from ((index, frame) for frame in read_frames(found, at_least, still=still))
         except MediaError as error:
             yield index, error
 
@@ -52,10 +52,12 @@ def _frames(reads: Iterator[Read], passed: list[bool]) -> Iterator[Frame]:
     if passed:  # its frames are gone, which must not look like a file with no fire
         raise RuntimeError("use up a file's frames before asking for the next file")
 
-# %% ../../nbs/media/ahead.ipynb #2c0c92e0
-def read_ahead(files: Sequence[Source], at_least: int | None = None) -> Iterator[tuple[str, Iterator[Frame]]]:
+# %% ../../nbs/media/ahead.ipynb #f5a0b897
+def read_ahead(
+    files: Sequence[Source], at_least: int | None = None, still: int | None = None
+) -> Iterator[tuple[str, Iterator[Frame]]]:
     """For each file, its name and what `read_frames` gives. Use up a file's frames before asking for the next."""
-    with closing(ahead(_read_all(files, at_least))) as everything:
+    with closing(ahead(_read_all(files, at_least, still))) as everything:
         for index, reads in groupby(everything, lambda read: read[0]):
             found, passed = files[index], list[bool]()
             yield found.source if isinstance(found, MediaError) else os.fspath(found), _frames(reads, passed)

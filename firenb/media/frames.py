@@ -189,19 +189,20 @@ def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
         except (av.FFmpegError, OSError, ValueError) as error:
             raise MediaError(path, error) from error
 
-# %% ../../nbs/media/frames.ipynb #1114cf9b
+# %% ../../nbs/media/frames.ipynb #cec0553c
 def read_frames(
-    path: str | os.PathLike[str], at_least: int | None = None, rate: float | None = None
+    path: str | os.PathLike[str], at_least: int | None = None, rate: float | None = None, still: int | None = None
 ) -> Iterator[Frame]:
     """The frames of a picture or video file, or at most `rate` a second.
 
     With `at_least` pixels a side, a JPEG may be shrunk and a large video's frames squeezed square.
+    `still` takes its place for a still picture.
     """
     wanted = _first_in_slot(rate)
     try:
         with open_image(path) as image:
             if not is_sequence(image):
-                yield Frame(decode(image, at_least))
+                yield Frame(decode(image, still or at_least))
                 return
             time = 0.0
             for number, page in enumerate(ImageSequence.Iterator(image)):
