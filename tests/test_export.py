@@ -7,8 +7,9 @@ from torch import nn
 
 import firenb
 from firenb.data.augment.batches import to_input
-from firenb.data.scenes import make_scene
+from firenb.data.scenes import make_blaze, make_scene
 from firenb.export.graph import save_model, to_onnx
+from firenb.export.precision import to_float32
 from firenb.infer.spec import ModelSpec
 from firenb.models.network import Network
 from firenb.train.transfer import read_weights
@@ -29,16 +30,19 @@ def test_exported_detectors_equal_pytorch(name, tmp_path):
         np.testing.assert_allclose(found, expected[key], atol=1e-3, rtol=1e-3)
 
 
-def test_the_shipped_ember_equals_its_pytorch_weights():
-    network, model = firenb.build("ember").eval(), firenb.load()
+def test_the_shipped_ember_equals_its_pytorch_weights(tmp_path):
+    network, shipped = firenb.build("ember").eval(), firenb.load()
     network.load_state_dict(read_weights("ember", Path()))
-    for seed in range(3):
-        image = make_scene(seed, model.spec.width, True, True).pixels[None]
+    model = firenb.load(to_float32(shipped, tmp_path / "float32.onnx"))
+    for seed, rows in enumerate((320, 192, 64)):
+        image = make_blaze(seed, 320).pixels[None, -rows:]
         with torch.no_grad():
             expected = network.predict(to_input(torch.from_numpy(image)))
         assert list(expected) == ["verdict", "boxes", "scores", "flames"]
-        for key, found in zip(expected, model.session.run(list(expected), {"image": image}), strict=True):
+        exact, rounded = (each.session.run(list(expected), {"image": image}) for each in (model, shipped))
+        for key, found, int8 in zip(expected, exact, rounded, strict=True):
             np.testing.assert_allclose(found, expected[key], atol=1e-3)
+            assert key == "verdict" or np.abs(int8 - found).mean() < 0.02
 
 
 class Redness(Network):

@@ -29,7 +29,7 @@ class OnFire:
     trunks: tuple[Recipe, ...] = ()  # distilled for the largest network of each width
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
-# %% ../../nbs/experiments/profiles.ipynb #79d7140a
+# %% ../../nbs/experiments/profiles.ipynb #79e7d0ce
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -44,7 +44,7 @@ class Profile:
     onfire: OnFire
     ember: tuple[Recipe, ...]  # stages; in a stage's `start`, {0} stands for the first one's run, and so on
     ablations: Mapping[str, Recipe] = field(default_factory=dict)  # Ember with parts of its recipe left out
-    peer_epochs: int = 40  # of YOLO11n, on the data of Ember's first stage; 0 for no peer
+    peer_epochs: int = 40  # of YOLO11n, on the first corpus; 0 for no peer
     peer_size: int = 224
     timing_size: int = 640  # at which the Ghost paper's networks are timed
 
@@ -69,7 +69,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/experiments/profiles.ipynb #1f8bfb9d
+# %% ../../nbs/experiments/profiles.ipynb #bd0f8bd3
 _EMBER = Recipe(
     "ember",
     "boxes+skies+photos+masks",
@@ -131,7 +131,7 @@ _LARGE = replace(
     budget=(0.0055, 0.003),
     int8=True,
 )
-_EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN)
+_EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN, _FIELD, _LARGE)
 _SCRATCH = Recipe(
     "ember", _EMBER.data, size=224, epochs=10, passes=2, batch=64, rate=0.005, decay=0.1, augment=_THIRD.augment
 )
@@ -168,7 +168,8 @@ STANDARD = Profile(
     ablations={"Ember from scratch": _SCRATCH},
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #c889638e
+# %% ../../nbs/experiments/profiles.ipynb #4a955616
+_DEMO_AUGMENT = replace(_LARGE.augment, sides=(96, 128, 192))
 DEMO = Profile(
     folder="demo",
     detector=replace(STANDARD.detector, size=128, epochs=10, batch=16),
@@ -184,7 +185,19 @@ DEMO = Profile(
         regions=Regions(200, 20, 64),
         only=("shufflenet-v08", "nasnet-v08", "inception-v3-onfire"),
     ),
-    ember=(Recipe("ember", _EMBER.data, size=96, epochs=3, batch=16, augment=_THIRD.augment),),
+    ember=(
+        replace(
+            _LARGE,
+            size=192,
+            epochs=2,
+            batch=16,
+            pictures=600,
+            augment=_DEMO_AUGMENT,
+            start=None,
+            trunk_rate=None,
+            thaw=None,
+        ),
+    ),
     peer_epochs=0,
     timing_size=64,
 )

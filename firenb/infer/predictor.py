@@ -6,10 +6,10 @@
 __all__ = ['DEFAULT_MODEL', 'RUN_MODEL', 'RUN_WEIGHTS', 'Provider', 'shipped_models', 'find_model', 'open_session', 'Predictor',
            'load']
 
-# %% ../../nbs/infer/predictor.ipynb #b2761cda
+# %% ../../nbs/infer/predictor.ipynb #679343cd
 import copy
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import numpy as np
 from .result import Result, interpret
 from .spec import METADATA_KEY, WANT_FLAMES, ModelSpec
 from .superpixels import isolate, segment
-from .tiles import LARGE, MAX_TILES, add_close_ups, look_in_tiles
+from .tiles import LARGE, MAX_TILES, Outputs, add_close_ups, look_in_tiles
 from ..media.ahead import Source, read_ahead
 from ..media.frames import Frame
 from ..media.images import ImageLike, Picture, brighten, read_image, resize
@@ -76,7 +76,22 @@ def open_session(path: Path, threads: int = 1, providers: Sequence[Provider] | N
     session.disable_fallback()  # or a failure in a later run would switch to the CPU
     return session
 
-# %% ../../nbs/infer/predictor.ipynb #010fce12
+# %% ../../nbs/infer/predictor.ipynb #2592aaf8
+def _by_superpixels(
+    run: Callable[[np.ndarray], Outputs], pixels: np.ndarray, spec: ModelSpec, picture: Picture
+) -> Result:
+    segments = segment(pixels, spec.superpixels or 1)
+    chances = np.array([run(view)["verdict"][0] for view in isolate(pixels, segments, spec.window, spec.surround)])
+    result = interpret({"verdict": chances.max()[None], "flames": chances[segments]}, spec, picture)
+    result.regions = segments
+    return result
+
+
+def _placed(result: Result, source: str, frame: Frame) -> Result:
+    result.source, result.frame, result.time = source, frame.number, frame.time
+    return result
+
+# %% ../../nbs/infer/predictor.ipynb #3761ed6c
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -115,8 +130,9 @@ class Predictor:
 
     def __call__(self, image: ImageLike, confidence: float | None = None, *, least: float | None = None) -> Result:
         """Look at a path, a PIL image or an H×W×3 uint8 RGB array. `confidence` is the least score of a box."""
-        still = not isinstance(image, np.ndarray)  # an array is taken for a camera's frame, which must be quick
-        result = self._predict(read_image(image, self._still_side), still, confidence, least)
+        result = self._predict(
+            read_image(image, self._still_side), not isinstance(image, np.ndarray), confidence, least
+        )
         result.source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
         return result
 
@@ -128,12 +144,7 @@ class Predictor:
     def streams(self, files: Iterable[Source], confidence: float | None = None) -> Iterator[Iterator[Result]]:
         """What `stream` gives for each file, decoding ahead across files. Use up each before asking for the next."""
         for source, frames in read_ahead(list(files), self._side, self._still_side):
-            yield (self._predict_frame(source, frame, confidence) for frame in frames)
-
-    def _predict_frame(self, source: str, frame: Frame, confidence: float | None) -> Result:
-        result = self._predict(frame.picture, frame.time is None, confidence)
-        result.source, result.frame, result.time = source, frame.number, frame.time
-        return result
+            yield (_placed(self._predict(each.picture, each.time is None, confidence), source, each) for each in frames)
 
     def _run(self, pixels: np.ndarray, flames: bool = True) -> dict[str, np.ndarray]:
         names = self._names if flames else [name for name in self._names if name != "flames"]
@@ -154,20 +165,14 @@ class Predictor:
             outputs = look_in_tiles(lambda part: self._run(self._prepare(part, picture)), picture.pixels, self.tiles)
             return interpret(outputs, self.spec, picture, confidence, least)
         pixels = self._prepare(picture.pixels, picture)
-        if not self.spec.superpixels:
-            outputs = self._run(pixels, not self._defers_flames)
-            if still and self._takes_close_ups and max(picture.width, picture.height) >= LARGE * self._side:
-                outputs = add_close_ups(self._look_closely, picture.pixels, outputs, self.spec.labels.index("fire"))
-            result = interpret(outputs, self.spec, picture, confidence, least)
-            if self._defers_flames:
-                result.find_flames = lambda: self._run(pixels)["flames"]
-            return result
-
-        segments = segment(pixels, self.spec.superpixels)
-        views = isolate(pixels, segments, self.spec.window, self.spec.surround)
-        chances = np.array([self._run(view)["verdict"][0] for view in views])
-        result = interpret({"verdict": chances.max()[None], "flames": chances[segments]}, self.spec, picture)
-        result.regions = segments
+        if self.spec.superpixels:
+            return _by_superpixels(self._run, pixels, self.spec, picture)
+        outputs = self._run(pixels, not self._defers_flames)
+        if still and self._takes_close_ups and max(picture.width, picture.height) >= LARGE * self._side:
+            outputs = add_close_ups(self._look_closely, picture.pixels, outputs, self.spec.labels.index("fire"))
+        result = interpret(outputs, self.spec, picture, confidence, least)
+        if self._defers_flames:
+            result.find_flames = lambda: self._run(pixels)["flames"]
         return result
 
     def __repr__(self) -> str:

@@ -88,7 +88,7 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #e36aec29
+# %% ../../nbs/models/ember.ipynb #c78da909
 class Ember(Network):
     """firenb's own network."""
 
@@ -143,7 +143,9 @@ class Ember(Network):
     def defaults(cls, masks: bool = False) -> dict[str, Any]:
         """Fine-tuning of the shipped model."""
         return {
-            "size": 224,
+            "size": 320,
+            "any_size": True,
+            "peak": 1.0,
             "epochs": 20,
             "batch": 16,
             "rate": 0.001,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PEER', 'peer_file', 'peer_record', 'ablation_table']
 
-# %% ../../../nbs/experiments/ember/peer.ipynb #0c54fde9
+# %% ../../../nbs/experiments/ember/peer.ipynb #fc6b6dcd
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 
 from ...bench.peers import peers_python, run_yolo, write_yolo_data
+from ...data.corpus import FIELD_SETS
 from ...data.places import cache_folder
 from ...data.samples import LABELS, fingerprint
 from ..onfire.rows import FRAME_SETS
@@ -26,12 +27,13 @@ from ...train.recipe import Recipe
 from ...train.runs import Run, save_tuned
 from ...train.speedups import best_precision
 
-# %% ../../../nbs/experiments/ember/peer.ipynb #22fe11ea
+# %% ../../../nbs/experiments/ember/peer.ipynb #5424bae6
 PEER = "yolo11n"
 
 
 def _peer_recipe(study: Study) -> Recipe:
-    return replace(study.profile.ember[0], size=study.profile.peer_size)
+    first_corpus = [name for name in study.profile.ember[0].data.split("+") if name not in FIELD_SETS]
+    return replace(study.profile.ember[0], data="+".join(first_corpus), size=study.profile.peer_size)
 
 
 def peer_file(study: Study) -> Path:
