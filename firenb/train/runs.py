@@ -130,7 +130,7 @@ def save_tuned(
         save_model(graph, spec := tune(load(path), val, budget), path)
     return spec
 
-# %% ../../nbs/train/runs.ipynb #91e75459
+# %% ../../nbs/train/runs.ipynb #51cbe8bc
 SIZES = (160, 640)  # that a network which was trained at several sizes takes
 
 
@@ -147,7 +147,8 @@ def export(network: Network, recipe: Recipe, splits: Splits, folder: Path) -> Mo
         spec = replace(spec, calibration=(UNCALIBRATED,) * len(recipe.labels))
     graph = to_onnx(network, recipe.input_size, recipe.input_size, any_shape=bool(spec.sizes))
     if recipe.int8:
-        pictures = [sample.image for sample in thin(splits.train, CALIBRATION_PICTURES)]
+        burning = [sample for sample in splits.train if any(sample.present.values())]  # others would clip the ranges
+        pictures = [sample.image for sample in thin(burning, CALIBRATION_PICTURES)]
         spec = load(to_int8(load(save_model(graph, spec, path)), pictures, path)).spec
         graph = onnx.load(path)
     return save_tuned(graph, spec, splits.val, path, recipe.budget)
