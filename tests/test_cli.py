@@ -20,11 +20,11 @@ def folder(tmp_path, pixels):
 
 
 def test_json_is_what_python_gives(folder):
-    ran = run_firenb("detect", folder / "north/a.jpg", "--json", "--confidence", 0.01)
+    ran = run_firenb("detect", folder / "north/a.jpg", "--json", "--confidence", 0.001)
     (record,) = records(ran.stdout)
     assert (ran.returncode, ran.stderr) == (0, "")
     assert " ".join(record) == "source frame time width height fire has_fire smoke has_smoke boxes"
-    assert record == firenb.load()(folder / "north/a.jpg", confidence=0.01).to_dict()
+    assert record == firenb.load()(folder / "north/a.jpg", confidence=0.001).to_dict()
     assert record["boxes"][0].keys() == {"label", "score", "xyxy"}
 
 
@@ -102,7 +102,8 @@ def test_a_second_run_does_not_judge_its_own_copies(folder):
 def test_a_stopped_run_leaves_a_video_that_plays_and_copies_that_are_known(folder, pixels, stop):
     write_video(folder / "clip.mp4", [pixels[::4, ::4]] * 1000)  # more JSON than a pipe holds, so it cannot end early
     command = [sys.executable, "-m", "firenb.cli", "detect", ".", "--out", "out", "--json"]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    heed = None if stop == signal.SIGKILL else lambda: signal.signal(stop, signal.SIG_DFL)  # even under nohup
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         next(line for line in process.stdout if '"frame": 5' in line)
         process.send_signal(stop)
         process.stdout.read()

@@ -48,7 +48,7 @@ def train(
         say(f"training {recipe.model} for {' and '.join(recipe.labels)}" + f", not {others}" * bool(others), error=True)
         say(str(runs.train(recipe, own_splits(dataset), out, force=force).folder))
 
-# %% ../../nbs/commands/models.ipynb #6941fa87
+# %% ../../nbs/commands/models.ipynb #5475b74f
 def evaluate(
     path: Data,
     model: Model = DEFAULT_MODEL,
@@ -73,7 +73,9 @@ def evaluate(
         if path.suffix.lower() == ".csv":
             evaluate_clips(path, predictor, split, as_json, folder)
             return
-        splits = read_data(path, names).whole().splits
+        dataset = read_data(path, names).whole()
+        say(str(dataset), error=True, lines=True)
+        splits = dataset.splits
         split = choose_split(split, splits)
         review = Review(predictor, splits[split])
         review.save(folder)

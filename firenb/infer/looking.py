@@ -118,7 +118,7 @@ class _Search:
         part(self.fatigue, peak + np.r_[-reach, reach])[:] = 1
         return peak
 
-# %% ../../nbs/infer/looking.ipynb #20660bec
+# %% ../../nbs/infer/looking.ipynb #832cc979
 class Looker:
     """Looks at one camera's frames, for the labels in `thresholds`."""
 
@@ -156,25 +156,6 @@ class Looker:
             fresh = [_Lead(box, time) for box in close.boxes if not touching(known, box).any()]
             if len(self._leads) < 2 or time - self._leads[0].since > self.rules.window:
                 self._leads = [*self._leads, *fresh[:1]][-2:]
-        return found
-        self._frames += 1
-        alarms = [np.array(each.box) for each in standing if each.label == "fire"]
-        self._leads = [each for each in self._leads if self._is_open(each, time, alarms)]
-        for lead in self._leads:
-            lead.box = lead.box + np.tile(motion.shift, 2)
-            found = found.joined(close := self._look_closely(pixels, lead.box, looks))
-            here = close.only(touching(close.boxes, lead.box))
-            lead.looks, lead.misses = lead.looks + 1, 0 if len(here.scores) else lead.misses + 1
-            lead.box = here.boxes[here.scores.argmax()] if len(here.scores) else lead.box
-        sure = found.boxes[(found.labels == "fire") & (found.scores >= self.thresholds["fire"])]
-        if unseen := [box for box in alarms if not touching(sure, box).any()]:
-            found = found.joined(self._look_closely(pixels, unseen[self._frames % len(unseen)], looks))
-        if (peak := self._search(motion, [*alarms, *(lead.box for lead in self._leads)])) is not None:
-            found = found.joined(close := self._look_closely(pixels, peak, looks))
-            known = [*alarms, *(lead.box for lead in self._leads)]
-            fresh = [box for box in close.boxes if not touching(np.reshape(known, (-1, 4)), box).any()]
-            if fresh and len(self._leads) < 2:
-                self._leads.append(_Lead(fresh[0], time))
         return found
 
     def _detect(self, model: Predictor, pixels: np.ndarray, region: np.ndarray, looks: Looks) -> Detections:
