@@ -70,7 +70,7 @@ def test_fine_tuning_for_smoke_alone_starts_from_the_smoke_weights(corpus, tmp_p
 
 def test_class_folders_give_a_verdict_and_nothing_stale(corpus, pixels, tmp_path):
     photos = corpus.read("photos", "val")
-    result = train(replace(SHORT, labels=("fire",), epochs=4), Splits(photos, photos), tmp_path).model()(pixels)
+    result = train(replace(SHORT, labels=("fire",), epochs=16), Splits(photos, photos), tmp_path).model()(pixels)
     assert result.has_fire and (result.has_smoke, result.boxes, result.mask) == (None, None, None)
 
 

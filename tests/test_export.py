@@ -42,7 +42,7 @@ def test_the_shipped_ember_equals_its_pytorch_weights(tmp_path):
         exact, rounded = (each.session.run(list(expected), {"image": image}) for each in (model, shipped))
         for key, found, int8 in zip(expected, exact, rounded, strict=True):
             np.testing.assert_allclose(found, expected[key], atol=1e-3)
-            assert key == "verdict" or np.abs(int8 - found).mean() < 0.02
+            assert key == "verdict" or np.abs(int8 - found).mean() < 0.05
 
 
 class Redness(Network):

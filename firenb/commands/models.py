@@ -19,7 +19,7 @@ from .console import Data, JsonFlag, Model, Names, Size, Threads, Tiles, exit_on
 from ..infer.predictor import DEFAULT_MODEL, load
 from ..media.files import replacing
 
-# %% ../../nbs/commands/models.ipynb #3ed402de
+# %% ../../nbs/commands/models.ipynb #0413cc81
 def train(
     path: Data,
     model: Annotated[
@@ -27,7 +27,9 @@ def train(
     ] = None,
     names: Names = None,
     epochs: Annotated[int | None, Option(min=1)] = None,
-    size: Annotated[int | None, Option(min=32, help="The side that pictures are stretched to.")] = None,
+    size: Annotated[
+        int | None, Option(min=32, help="The longest side for Ember; others stretch to this square.")
+    ] = None,
     batch: Annotated[int | None, Option(min=2)] = None,
     seed: Annotated[int, Option(min=0)] = 0,
     start: Annotated[Path | None, Option(exists=True, help="An earlier run's folder to go on from.")] = None,

@@ -88,7 +88,7 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #c78da909
+# %% ../../nbs/models/ember.ipynb #12c7cf39
 class Ember(Network):
     """firenb's own network."""
 
@@ -144,12 +144,11 @@ class Ember(Network):
         """Fine-tuning of the shipped model."""
         return {
             "size": 320,
-            "any_size": True,
             "peak": 1.0,
             "epochs": 20,
             "batch": 16,
             "rate": 0.001,
-            "augment": Augment(mosaic=0.5, plain_end=0, grey=0.04),
+            "augment": Augment(mosaic=0.5, plain_end=0, grey=0.04, own_shape=True),
             "start": "ember",
             "trunk_rate": 0.25,
             "thaw": (EMBER_THAWED,),

@@ -22,7 +22,7 @@ def _tuples(value: Any) -> Any:
         return {key: _tuples(each) for key, each in value.items()}
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
-# %% ../../nbs/train/recipe.ipynb #d83251e5
+# %% ../../nbs/train/recipe.ipynb #244d4f06
 EXTRAS = ("guide", "drop_path", "trunk_rate", "peak", "mining")  # settings that a network must say that it takes
 
 
@@ -61,7 +61,7 @@ class Recipe:
     mining: float | None = None  # the share of the negatives that an epoch draws, the hardest first
     repeats: tuple[tuple[str, int], ...] | None = None  # sources whose pictures are shown this often in a pass
     budget: tuple[float, ...] | None = None  # for each label, the share of the corpus's `calm/val` that may alarm
-    any_size: bool | None = None  # export for any size and shape, as `augment.sides` does; for a start that knows them
+
     int8: bool | None = None  # export in int8, with ranges from training pictures
 
     def __post_init__(self) -> None:

@@ -130,7 +130,7 @@ def save_tuned(
         save_model(graph, spec := tune(load(path), val, budget), path)
     return spec
 
-# %% ../../nbs/train/runs.ipynb #51cbe8bc
+# %% ../../nbs/train/runs.ipynb #5a4fe6da
 SIZES = (160, 640)  # that a network which was trained at several sizes takes
 
 
@@ -138,7 +138,7 @@ def export(network: Network, recipe: Recipe, splits: Splits, folder: Path) -> Mo
     """Write the run's model file, with thresholds chosen on `val`, or 0.5 without it."""
     spec = ModelSpec.untuned(recipe.model, recipe.labels, recipe.size, origin={"run": folder.name}, vote=network.vote)
     path = folder / RUN_MODEL
-    if recipe.augment.sides or recipe.any_size:
+    if recipe.augment.keeps_shape:
         spec = replace(spec, sizes=(min(SIZES[0], recipe.size), max(SIZES[1], recipe.size)))
     if regions := recipe.regions:
         spec = replace(spec, name=f"{spec.name}-superpixel", superpixels=regions.count)

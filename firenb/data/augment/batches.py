@@ -90,7 +90,7 @@ def _move_masks(masks: Sequence[np.ndarray | int], tiles: Tiles, side: int) -> n
             paste(flames[picture], mask, corners // 2, scale, shift / 2, border=0)
     return flames
 
-# %% ../../../nbs/data/augment/batches.ipynb #4f082823
+# %% ../../../nbs/data/augment/batches.ipynb #855337d6
 def _shape(sample: Sample) -> tuple[int, int]:
     with open_image(sample.image) as image:
         return upright_size(image)
@@ -99,10 +99,10 @@ def _shape(sample: Sample) -> tuple[int, int]:
 class Sources:
     """The samples' pixels. At a tile's scale of 1, a source is `side` pixels wide and high."""
 
-    def __init__(self, samples: Sequence[Sample], side: int, cached: bool) -> None:
+    def __init__(self, samples: Sequence[Sample], side: int, augment: Augment) -> None:
         self.side, self.paths = side, [sample.image for sample in samples]
-        self.cache = cache_images(samples, side) if cached else None
-        self.shapes = None if cached else np.array([_shape(sample) for sample in samples])
+        self.cache = cache_images(samples, side) if not augment.sides else None
+        self.shapes = np.array([_shape(sample) for sample in samples]) if augment.keeps_shape else None
 
     def draw(self, tiles: Tiles, side: int) -> np.ndarray:
         """The pictures that the tiles make up."""
@@ -114,7 +114,7 @@ class Sources:
             paste(images[picture], pixels, corners, scale * np.divide(self.side, pixels.shape[1::-1]), shift)
         return images
 
-# %% ../../../nbs/data/augment/batches.ipynb #c43484fe
+# %% ../../../nbs/data/augment/batches.ipynb #add99377
 class Batches(Dataset[Batch]):
     """All the batches of a training run, numbered through the epochs."""
 
@@ -133,7 +133,7 @@ class Batches(Dataset[Batch]):
     ) -> None:
         self.size, self.epochs, self.augment, self.seed = size, epochs, augment, seed
         self.sampler, self.labels = sampler or Sampler(samples, labels), list(labels)
-        self.sources = Sources(samples, unit := round(size * (augment.detail or 1)), cached=not augment.sides)
+        self.sources = Sources(samples, unit := round(size * (augment.detail or 1)), augment)
         self.per_pass = math.ceil(len(self.sampler.pool) / batch)
         self.per_epoch = passes * self.per_pass
         self.objects = [list_objects(sample, labels) for sample in samples]

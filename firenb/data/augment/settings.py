@@ -8,7 +8,7 @@ __all__ = ['PLAIN', 'Augment']
 # %% ../../../nbs/data/augment/settings.ipynb #1d037ef2
 from dataclasses import dataclass
 
-# %% ../../../nbs/data/augment/settings.ipynb #4d35f2b9
+# %% ../../../nbs/data/augment/settings.ipynb #cdfaa79b
 @dataclass(frozen=True)
 class Augment:
     """How much to vary the training pictures. Each factor is drawn between its inverse and itself."""
@@ -29,6 +29,12 @@ class Augment:
     sides: tuple[int, ...] | None = None  # each batch takes one of these sizes, and pictures keep their own shape
     crop: float | None = None  # chance of a close-up, mostly on an object
     camera: float | None = None  # chance of infrared, overexposure, darkness or heavy compression
+    own_shape: bool | None = None  # pictures keep their own shape at one size too
+
+    @property
+    def keeps_shape(self) -> bool:
+        """Whether pictures are not stretched square. The model is then exported for any size and shape."""
+        return bool(self.sides or self.own_shape)
 
 
 PLAIN = Augment(scale=1, aspect=1, flip=0, colour=1, degrade=0)
