@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['PROMPT', 'Score', 'Clip', 'read_clips', 'Outcome', 'replay', 'share', 'score_clips']
 
-# %% ../../nbs/measure/clips.ipynb #68c48ea2
+# %% ../../nbs/measure/clips.ipynb #fcfac75b
 import csv
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -44,10 +45,10 @@ class Clip:
                 raise ValueError(f"{self.path} is not a video")
             yield frame.time, frame.picture.pixels
 
-# %% ../../nbs/measure/clips.ipynb #988594d5
+# %% ../../nbs/measure/clips.ipynb #fc32d0d4
 def _clip(row: Mapping[str, str], folder: Path) -> Clip:
     name, split, onset = row["name"], row.get("split") or "all", float(row.get("onset_s") or 0)
-    labels = {label: row[label] for label in ("fire", "smoke") if row.get(label)}
+    labels = {label: row[label].removesuffix(".0") for label in ("fire", "smoke") if row.get(label)}
     if not labels or not {*labels.values()} <= {"0", "1"} or not 0 <= onset < math.inf:
         raise ValueError("fire and smoke are 0, 1 or empty, and not both empty; onset_s is 0 or more")
     places = folder / "clips" / split / name, folder / split / name, folder / name
@@ -58,10 +59,12 @@ def _clip(row: Mapping[str, str], folder: Path) -> Clip:
 def read_clips(path: Path) -> list[Clip]:
     """The clips in a CSV file. Each lies beside it, at `clips/<split>/<name>`, `<split>/<name>` or `<name>`."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        rows, clips = csv.DictReader(file, restval=""), []
-        if not {"name", "fire"} <= {*(rows.fieldnames or ())}:
-            raise ValueError(f"{path}: a list of clips needs the columns name and fire")
-        for row in rows:
+        rows, clips = csv.reader(file), []
+        columns = ["_".join(re.findall(r"[a-z]+", name.lower())) for name in next(rows, ())]
+        if not {"name", "fire"} <= {*columns}:
+            raise ValueError(f"{path}: a list of clips starts with the columns name and fire, separated by commas")
+        for cells in (each for each in rows if "".join(each).strip()):
+            row = dict.fromkeys(columns, "") | dict(zip(columns, map(str.strip, cells), strict=False))
             try:
                 clips.append(_clip(row, path.parent))
             except ValueError as error:
