@@ -78,7 +78,8 @@ def test_fetch_commands_get_as_far_as_their_first_download(command, tmp_path):
             ran = run_firenb(*shlex.split(command)[1:], "--mirror", f"http://127.0.0.1:{server.server_port}")
         finally:
             server.shutdown()
-    assert ran.returncode == 1 and "404" in ran.stderr and "Traceback" not in ran.stderr
+    assert ran.returncode == 1 and "Traceback" not in ran.stderr
+    assert re.search("404 Client Error" if "onfire-weights" in command else "repository .* not found", ran.stderr)
 
 
 @pytest.mark.parametrize("command", commands("make"))

@@ -69,13 +69,15 @@ def _only_track(container: Any) -> Any:
         raise ValueError("FFmpeg has no decoder for this video")
     return tracks[0]
 
-# %% ../../nbs/media/frames.ipynb #851bc060
+# %% ../../nbs/media/frames.ipynb #d284071a
 def _whole(container: Any, video: Any, faults: list[str]) -> Iterator[Any]:
     """The decoded frames, with `None` for a damaged one. A file that is shorter than it states adds to `faults`."""
     from av import FFmpegError
 
     if video.codec_context.name == "hevc":  # it would drop the frames after a lost one without a word
         video.codec_context.options = {"flags": "+output_corrupt"}
+    if video.codec_context.name == "h264":  # on several slice threads it marks no frame as damaged
+        video.codec_context.thread_count = 1
     begun = container.format.name.startswith(STATE_A_LENGTH)  # the others may start between keyframes: no damage
     reached, slack = 0.0, 0.5 + 1 / float(video.guessed_rate or 1)
     for packet in container.demux():
