@@ -23,14 +23,14 @@ lab: $(READY)
 
 # The notebooks as a site, in _docs/. Quarto links jQuery for any table, which would tell its host of each visit.
 docs: $(READY) .quarto-env/.installed
-	micromamba run --prefix $(CURDIR)/.quarto-env $(CURDIR)/$(BIN)/nbdev_docs --n_workers 2
+	micromamba run --prefix $(CURDIR)/.quarto-env $(CURDIR)/$(BIN)/nbdev-docs --n_workers 2
 	find _docs -name '*.html' -exec perl -ni -e 'print unless /^<script.*(cdn.jsdelivr|define\(.jquery)/' {} +
 
 # After editing a notebook: tidy it, and write the package from it.
 export: $(READY)
 	$(BIN)/ruff format --quiet
-	$(BIN)/nbdev_clean
-	$(BIN)/nbdev_export
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
 
 lint: $(READY)
 	$(BIN)/python tests/check_export.py
@@ -39,7 +39,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev_test --n_workers 2
+	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test --n_workers 2
 	$(BIN)/pytest
 
 # The long suites share two cores. The others wait on cameras, browsers and clusters, so they get the machine to themselves.
@@ -48,7 +48,7 @@ test-slow: $(READY) peers .tools/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile $(LONG)
 	$(BIN)/pytest -m slow $(addprefix --ignore=,$(LONG))
 
-$(READY): settings.ini setup.py
+$(READY): pyproject.toml setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[study,dev]'
 	touch $@

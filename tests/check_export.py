@@ -17,9 +17,9 @@ with tempfile.TemporaryDirectory() as folder:
     fresh = Path(folder)
     shutil.copytree(ROOT / "nbs", fresh / "nbs")
     (fresh / "firenb").mkdir()
-    for name in ("settings.ini", "firenb/__init__.py"):
+    for name in ("pyproject.toml", "firenb/__init__.py"):
         shutil.copy(ROOT / name, fresh / name)
-    subprocess.run([Path(sys.executable).with_name("nbdev_export")], cwd=fresh, check=True)
+    subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=fresh, check=True)
     stale = sorted({str(path) for path, _ in modules(ROOT).items() ^ modules(fresh).items()})
 
 if stale:

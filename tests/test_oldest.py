@@ -1,9 +1,9 @@
-"""`detect` and `watch` on the oldest libraries that `settings.ini` allows."""
+"""`detect` and `watch` on the oldest libraries that `pyproject.toml` allows."""
 
-import configparser
 import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from conftest import ROOT
@@ -13,8 +13,8 @@ RUNTIME = {"numpy", "onnxruntime", "opencv-python-headless", "pillow", "av", "ty
 
 @pytest.mark.slow
 def test_watching_works_on_the_stated_minimum_versions(tmp_path):
-    (settings := configparser.ConfigParser()).read(ROOT / "settings.ini")
-    stated = [each.partition(">=") for each in settings["DEFAULT"]["requirements"].split()]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    stated = [each.partition(">=") for each in project["dependencies"]]
     oldest = [f"{name}=={version}{'.*' * ('opencv' in name)}" for name, _, version in stated if name in RUNTIME]
     assert len(oldest) == len(RUNTIME)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tmp_path, *oldest]
