@@ -69,7 +69,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/experiments/profiles.ipynb #bd0f8bd3
+# %% ../../nbs/experiments/profiles.ipynb #367e6ba4
 _EMBER = Recipe(
     "ember",
     "boxes+skies+photos+masks",
@@ -132,6 +132,82 @@ _LARGE = replace(
     int8=True,
 )
 _EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN, _FIELD, _LARGE)
+_SMALL = Augment(
+    mosaic=0.4,
+    plain_end=0,
+    scale=1.45,
+    aspect=1.3,
+    degrade=0.12,
+    paste=0.07,
+    lights=0.08,
+    detail=1.5,
+    sides=(192, 256),
+    crop=0.22,
+    camera=0.25,
+)
+_ALL_SIDES = (*[160] * 2, *[224] * 3, *[256] * 4, *[288] * 4, *[320] * 4, *[384] * 2, 448, 576)
+_SHORT = Recipe(
+    "ember",
+    _FIELD.data,
+    epochs=6,
+    batch=256,
+    rate=0.005,
+    average=0.99,
+    augment=_SMALL,
+    trunk="imagenet",
+    trunk_rate=0.5,
+    peak=1.0,
+    mining=0.4,
+    repeats=(("fss", 3), ("khan", 2), ("bilkent", 2)),
+    budget=(0.0055, 0.003),
+    validate_every=6,
+)
+_TEACHER = replace(
+    _SHORT,
+    model="ember-teacher",
+    epochs=6,
+    passes=2,
+    batch=96,
+    rate=0.002,
+    trunk_rate=0.02,
+    average=0.997,
+    augment=replace(_SMALL, sides=_ALL_SIDES),
+    budget=None,
+    validate_every=3,
+)
+_STUDENT = replace(
+    _SHORT, epochs=20, passes=3, average=0.998, augment=_TEACHER.augment, teacher="{0}", int8=True, validate_every=5
+)
+_ABLATIONS = {
+    "nothing": _SHORT,
+    "with the teacher": replace(_SHORT, teacher="{0}"),
+    "no loss on the best cell": replace(_SHORT, peak=None),
+    "no mining": replace(_SHORT, mining=None, epochs=4),
+    "no camera conditions": replace(_SHORT, augment=replace(_SMALL, camera=None)),
+    "no close-ups": replace(_SHORT, augment=replace(_SMALL, crop=None)),
+}
+_FIELDED = {"data": "boxes+skies+photos+fires+calm", "batch": 128, "passes": 2, "validate_every": 2}
+_DETECTOR = Recipe(
+    "yolov5s-lightweight",
+    epochs=5,
+    rate=0.005,
+    average=0.995,
+    augment=Augment(mosaic=0.6),
+    repeats=(("dfs", 2), ("metu", 2), ("ikun", 0), ("continuous", 0), ("firesense", 0)),
+    budget=(0.0055, 0.003),
+    **_FIELDED,
+)
+_CLASSIFIER = Recipe(
+    "shufflenet-onfire",
+    labels=("fire",),
+    size=192,
+    epochs=8,
+    rate=0.005,
+    average=0.995,
+    augment=Augment(scale=1.6),
+    budget=(0.0085,),
+    **_FIELDED,
+)
 _SCRATCH = Recipe(
     "ember", _EMBER.data, size=224, epochs=10, passes=2, batch=64, rate=0.005, decay=0.1, augment=_THIRD.augment
 )

@@ -22,7 +22,7 @@ from ..models.ember import Ember, Raw
 from ..models.network import Network
 from ..models.yolo import Yolo
 
-# %% ../../nbs/losses/tasks.ipynb #81c70c74
+# %% ../../nbs/losses/tasks.ipynb #cf1605f1
 class LossSettings(Protocol):
     """What the losses read of [a recipe](../train/recipe.ipynb)."""
 
@@ -34,6 +34,8 @@ class LossSettings(Protocol):
     def guide(self) -> str | None: ...
     @property
     def peak(self) -> float | None: ...
+    @property
+    def teacher(self) -> str | None: ...
 
 # %% ../../nbs/losses/tasks.ipynb #bf76d732
 def verdict_loss(network: Network, logits: Tensor, batch: Batch, recipe: LossSettings) -> dict[str, Tensor]:
@@ -70,12 +72,14 @@ def detection_loss(network: Yolo, levels: list[Tensor], batch: Batch, recipe: Lo
     totals = torch.stack(parts).sum(0) / max(count, len(batch.images))
     return dict(zip(("box", "object", "class"), totals, strict=True))
 
-# %% ../../nbs/losses/tasks.ipynb #c4e70996
+# %% ../../nbs/losses/tasks.ipynb #a83e114a
 def ember_loss(network: Ember, raw: Raw, batch: Batch, recipe: LossSettings) -> dict[str, Tensor]:
     """The losses of the verdict, the boxes and the flames."""
     parts = verdict_loss(network, raw.scene, batch, recipe)
     if recipe.guide:
         parts["guide"] = network.get_submodule("guide")(*raw.trunk, batch)
+    if recipe.teacher:
+        parts |= network.get_submodule("lesson")(raw, batch)
     if "boxes" in network.gives:
         parts |= box_losses(raw, batch, recipe.iou_power, recipe.box_loss)
         parts |= {"peak": recipe.peak * peak_loss(raw, batch)} if recipe.peak else {}

@@ -88,13 +88,14 @@ class FlameHead(nn.Module):
     def forward(self, edges: Tensor, meaning: Tensor) -> Tensor:
         return self.blend(self.edges(edges) + _doubled(self.meaning(meaning)))[:, 0].float()
 
-# %% ../../nbs/models/ember.ipynb #12c7cf39
+# %% ../../nbs/models/ember.ipynb #9155f063
 class Ember(Network):
     """firenb's own network."""
 
     task, vote, calibrates = "ember", 0.6, True
     per_label = ("scores.", "scene.", "mix")
-    extras = ("guide", "drop_path", "trunk_rate", "peak", "mining")
+    extras = ("guide", "drop_path", "trunk_rate", "peak", "mining", "teacher")
+    middle = 96  # the channels of the map at stride 16 that `features` gives
     mix: Tensor
     taught: Tensor
 
@@ -113,10 +114,15 @@ class Ember(Network):
         self.gives = ["boxes", "flames"]
         self.register_load_state_dict_post_hook(Ember._read_taught)
 
+    def features(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The maps at strides 4 to 32 and the last, wide one; and the map that a guide or a student looks at."""
+        maps = [x := stage(x) for stage in self.trunk]
+        return maps, maps[2]
+
     def forward(self, x: Tensor) -> Raw:
         self.check_sides(x)
         centres, strides = cell_grid(x.shape[2], x.shape[3], x.device)
-        edges, *maps, wide = [x := stage(x) for stage in self.trunk]
+        (edges, *maps, wide), middle = self.features(x)
         levels = self.pyramid(maps, mean := self.pool(wide))
         towers = [tower(level) for tower, level in zip(self.towers, levels, strict=True)]
         sides, scores = (
@@ -127,7 +133,7 @@ class Ember(Network):
         reach = 8 * shares * shares + 2 * (sides - 3).relu()  # in cells; beyond eight only in the largest pictures
         boxes = centres.repeat(1, 2) + reach * torch.cat([-strides, -strides, strides, strides], 1)
         scene = self.scene(self.drop(mean)).flatten(1).float()
-        return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (maps[1], wide))
+        return Raw(centres, boxes, scores, scene, self.flames(edges, levels[0]), (middle, wide))
 
     def predict(self, images: Tensor) -> dict[str, Tensor]:
         raw = self(images)

@@ -16,7 +16,7 @@ from ..data.augment.settings import Augment
 from ..data.regions import Regions
 from ..data.samples import Sample
 
-# %% ../../nbs/models/network.ipynb #bf8b1a51
+# %% ../../nbs/models/network.ipynb #845b69a1
 class Network(nn.Module):
     """The base of all firenb models. As it stands it is a classifier: `forward` returns B×L logits."""
 
@@ -24,6 +24,7 @@ class Network(nn.Module):
     stride = 32  # the input's sides must be multiples of this
     vote: float | None = None  # as in the model file
     calibrates = False  # whether its model file's scores are made into probabilities on `val`
+    exports = True  # whether a run of it ends with a model file
     extras: tuple[str, ...] = ()  # which of a recipe's `EXTRAS` it can be trained with
     per_label: tuple[str, ...] = ()  # the starts of the names of the weights that have a row for each label
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NETWORKS', 'OUR_NETWORKS', 'register', 'build']
 
-# %% ../../nbs/models/registry.ipynb #ba4a341e
+# %% ../../nbs/models/registry.ipynb #5704d756
 import re
 from collections.abc import Callable
 from functools import partial
@@ -15,9 +15,10 @@ from .ember import Ember
 from .nasnet import NASNETS, NasNet
 from .network import Network
 from .shufflenet import PRUNED_FILTERS, ShuffleNet
+from .teacher import Teacher
 from .yolo import VARIANTS, Yolo
 
-# %% ../../nbs/models/registry.ipynb #d8792d78
+# %% ../../nbs/models/registry.ipynb #72b7988c
 NETWORKS: dict[str, Callable[..., Network]] = {
     **{name: partial(Yolo, step) for step, name in enumerate(VARIANTS)},
     "shufflenet-v00": partial(ShuffleNet, 1024),  # before any pruning
@@ -25,6 +26,7 @@ NETWORKS: dict[str, Callable[..., Network]] = {
     **{name: partial(NasNet, variant) for name, variant in NASNETS.items()},
     **EARLIER,
     "ember": Ember,
+    "ember-teacher": Teacher,
 }
 OUR_NETWORKS = frozenset(NETWORKS)
 

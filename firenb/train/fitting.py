@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT', 'Progress', 'Learner', 'RunBar', 'WholeCheckpoints', 'new_network', 'fit']
 
-# %% ../../nbs/train/fitting.ipynb #6cc1b139
+# %% ../../nbs/train/fitting.ipynb #2dddd029
 import copy
 import io
 import os
@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import lightning
 import numpy as np
@@ -35,7 +35,9 @@ from ..data.regions import cut_regions
 from ..data.samples import Sample, Splits, thin
 from ..losses.ember import negative_peaks
 from ..losses.tasks import LOSSES
+from ..losses.teaching import Lesson
 from ..measure.quiet import quiet
+from ..measure.records import read_record
 from ..media.files import replacing
 from ..models.network import Network
 from ..models.registry import build
@@ -47,7 +49,7 @@ from .guidance import Guide, cache_features
 from .launching import launch
 from .optimisers import make_optimiser, rate_factor
 from .recipe import EXTRAS, Recipe
-from .speedups import best_precision, keep_freed_memory, speed_up
+from .speedups import best_precision, frozen_type, keep_freed_memory, speed_up
 from .transfer import read_weights, train_only
 from .validation import validate
 
@@ -60,7 +62,7 @@ class Progress(NamedTuple):
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
 
-# %% ../../nbs/train/fitting.ipynb #5244ac49
+# %% ../../nbs/train/fitting.ipynb #f73ef0a5
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -130,13 +132,17 @@ class Learner(lightning.LightningModule):
             noted = torch.from_numpy(self.feed.sampler.hardness).to(self.device)
             self.feed.sampler.hardness = self.trainer.strategy.reduce(noted).cpu().numpy()
         row |= {"train_s": time.perf_counter() - self.started, "loading_s": self.loading}
-        if self.splits.val:
+        every = self.recipe.validate_every
+        if self.splits.val and not (every and row["epoch"] % every and row["epoch"] < self.recipe.epochs):
             predict = partial(self.feed.predict_val, self.average.eval())
             with self.trainer.precision_plugin.forward_context():
                 scores = validate(predict, self.splits, self.recipe, self.network.vote)
             row |= {f"val/{name}": value for name, value in scores.items()}
         history = [*history, row | {"epoch_s": time.perf_counter() - self.started}]
-        if not row.get("val/score", np.nan) < history[best_epoch - 1].get("val/score", np.nan):  # no score: the latest
+        is_worse = row.get("val/score", np.nan) < history[best_epoch - 1].get(
+            "val/score", np.nan
+        )  # never with no score
+        if every or not is_worse:
             best_epoch = len(history)
             weights = {name: each.cpu().contiguous().clone() for name, each in self.average.state_dict().items()}
         self.progress = Progress(history, best_epoch, weights, len(self.splits.train))
@@ -183,7 +189,7 @@ class WholeCheckpoints(TorchCheckpointIO):
             file.flush()
             os.fsync(file.fileno())
 
-# %% ../../nbs/train/fitting.ipynb #31fc1000
+# %% ../../nbs/train/fitting.ipynb #5cde3b0e
 def _pictures(recipe: Recipe, splits: Splits) -> tuple[Recipe, Splits]:
     """What the network really sees, and the recipe at that size."""
     train, val = thin(splits.train, recipe.pictures), [] if recipe.imitate else splits.val
@@ -224,6 +230,10 @@ def _first_network(recipe: Recipe, splits: Splits, runs: Path) -> Network:
         network.load_weights(weights, bool(recipe.start), recipe.prune == "random")
     if recipe.guide:
         network.add_module("guide", Guide(cache_features(splits.train, recipe.guide)))
+    if recipe.teacher:
+        teacher = build(read_record(runs / recipe.teacher / "run.json")["recipe"]["model"], len(recipe.labels))
+        teacher.load_state_dict(read_weights(recipe.teacher, runs))
+        network.add_module("lesson", Lesson(cast(Any, teacher), frozen_type()))
     return Imitation(network, load_teacher(recipe.imitate)) if recipe.imitate else network
 
 # %% ../../nbs/train/fitting.ipynb #66b93a8c

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['TUNING', 'probe_training']
 
-# %% ../../nbs/train/probes.ipynb #f6e5a440
+# %% ../../nbs/train/probes.ipynb #58c2cd2d
 import copy
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from ..data.samples import LABELS, Sample, Splits
 from ..infer.predictor import Predictor
 from ..infer.spec import ModelSpec
 from ..losses.tasks import LOSSES
+from ..losses.teaching import Lesson
 from firenb.measure.probes import (
     SIDE,
     FixedModel,
@@ -83,13 +84,15 @@ def _data(recipe: Recipe, samples: list[Sample]) -> Probe:
     flames = [each.flames.float().mean().nan_to_num() for each in batches]
     return {"pictures": sketch([colours, sharpness, flames], 1e-2), "targets": sketch(targets)}
 
-# %% ../../nbs/train/probes.ipynb #7e5dfcd7
+# %% ../../nbs/train/probes.ipynb #dd33736a
 def _network(recipe: Recipe, samples: list[Sample], folder: Path, validated: bool) -> Probe:
     network = new_network(replace(recipe, seed=0, size=recipe.input_size), samples)
     probe, side = _transfer(recipe, network), probe_side(recipe.model, network, recipe.input_size)
     if recipe.guide:
         np.save(folder / "features.npy", np.random.RandomState(0).randn(len(samples), PATCHES**2, CHANNELS))
         network.add_module("guide", Guide(folder / "features.npy"))
+    if recipe.teacher:
+        network.add_module("lesson", Lesson(cast(Any, build(recipe.model, len(recipe.labels)))))
     if recipe.imitate:
         network = Imitation(network, lambda images: functional.avg_pool2d(images, 16))
     batch = _batches(recipe, samples[:8], side, 8, 1)[0]
@@ -117,7 +120,8 @@ def _validation(recipe: Recipe, network: Network) -> Probe:
     evaluation = fixed_evaluation(network.vote)
     if network.task == "classify":
         evaluation.matched = {}
-    return {"validation": numbers([epoch_score(evaluation)], 1e-5), TUNING: _tuning(recipe, network)}
+    tuning = {TUNING: _tuning(recipe, network)} if network.exports else {}
+    return {"validation": numbers([epoch_score(evaluation)], 1e-5)} | tuning
 
 
 def _transfer(recipe: Recipe, network: Network) -> Probe:

@@ -22,8 +22,8 @@ def _tuples(value: Any) -> Any:
         return {key: _tuples(each) for key, each in value.items()}
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
-# %% ../../nbs/train/recipe.ipynb #244d4f06
-EXTRAS = ("guide", "drop_path", "trunk_rate", "peak", "mining")  # settings that a network must say that it takes
+# %% ../../nbs/train/recipe.ipynb #c2bcc14b
+EXTRAS = ("guide", "drop_path", "trunk_rate", "peak", "mining", "teacher")  # a network must say that it takes these
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Recipe:
     budget: tuple[float, ...] | None = None  # for each label, the share of the corpus's `calm/val` that may alarm
 
     int8: bool | None = None  # export in int8, with ranges from training pictures
+    teacher: str | None = None  # a run, whose answers Ember learns beside the labels
+    validate_every: int | None = None  # validate only after so many epochs and at the end, and keep the last epoch
 
     def __post_init__(self) -> None:
         if min(self.size, self.epochs, self.batch, len(self.labels), 1 if self.passes is None else self.passes) < 1:

@@ -192,7 +192,7 @@ def _choose_folder(runs: Path, name: str, probe: Probe, force: bool) -> Path:
         )
     return following
 
-# %% ../../nbs/train/runs.ipynb #f89bcd2a
+# %% ../../nbs/train/runs.ipynb #1d4522c2
 def train(recipe: Recipe, splits: Splits, runs: Path | str, *, force: bool = False, **trainer_options: Any) -> Run:
     """The run of this recipe on this data in the folder `runs`: found, continued or begun. `force` finds none."""
     seen, probe = fingerprint(*splits), probe_training(recipe, validated=bool(splits.val))
@@ -213,7 +213,7 @@ def train(recipe: Recipe, splits: Splits, runs: Path | str, *, force: bool = Fal
         progress = fit(recipe, splits, work, Path(runs), **trainer_options)
         network, prefix = build(recipe.model, len(recipe.labels)), "student." if recipe.imitate else ""
         network.load_state_dict({name: progress.weights[prefix + name] for name in network.state_dict()})
-        spec = None if recipe.imitate else export(network, recipe, splits, folder)
+        spec = None if recipe.imitate or not network.exports else export(network, recipe, splits, folder)
         with replacing(folder / RUN_WEIGHTS) as file:
             save_file(network.state_dict(), file)
         with replacing(folder / "history.csv") as file:

@@ -90,7 +90,7 @@ def _move_masks(masks: Sequence[np.ndarray | int], tiles: Tiles, side: int) -> n
             paste(flames[picture], mask, corners // 2, scale, shift / 2, border=0)
     return flames
 
-# %% ../../../nbs/data/augment/batches.ipynb #855337d6
+# %% ../../../nbs/data/augment/batches.ipynb #827dd115
 def _shape(sample: Sample) -> tuple[int, int]:
     with open_image(sample.image) as image:
         return upright_size(image)
@@ -101,7 +101,7 @@ class Sources:
 
     def __init__(self, samples: Sequence[Sample], side: int, augment: Augment) -> None:
         self.side, self.paths = side, [sample.image for sample in samples]
-        self.cache = cache_images(samples, side) if not augment.sides else None
+        self.cache = cache_images(samples, side) if augment.detail or not augment.sides else None
         self.shapes = np.array([_shape(sample) for sample in samples]) if augment.keeps_shape else None
 
     def draw(self, tiles: Tiles, side: int) -> np.ndarray:
