@@ -1841,6 +1841,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'firenb/train/optimisers.py'),
                                          'firenb.train.optimisers.make_optimiser': ( 'train/optimisers.html#make_optimiser',
                                                                                      'firenb/train/optimisers.py'),
+                                         'firenb.train.optimisers.orthogonalise': ( 'train/optimisers.html#orthogonalise',
+                                                                                    'firenb/train/optimisers.py'),
                                          'firenb.train.optimisers.rate_factor': ( 'train/optimisers.html#rate_factor',
                                                                                   'firenb/train/optimisers.py')},
             'firenb.train.probes': { 'firenb.train.probes._batches': ('train/probes.html#_batches', 'firenb/train/probes.py'),
