@@ -69,7 +69,7 @@ _EARLIER = Recipe(
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
 
-# %% ../../nbs/experiments/profiles.ipynb #367e6ba4
+# %% ../../nbs/experiments/profiles.ipynb #35bc4399
 _EMBER = Recipe(
     "ember",
     "boxes+skies+photos+masks",
@@ -165,7 +165,7 @@ _SHORT = Recipe(
 _TEACHER = replace(
     _SHORT,
     model="ember-teacher",
-    epochs=6,
+    epochs=5,
     passes=2,
     batch=96,
     rate=0.002,
