@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pictures', 'Features']
 
-# %% ../../nbs/train/feeding.ipynb #71679386
+# %% ../../nbs/train/feeding.ipynb #8d4c847a
 import os
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..data.augment.sampling import Sampler
 from ..data.cache import cache_images
 from ..data.samples import Splits
 from ..models.network import Network
-from .frozen import FeatureBatches, compute_features, run_stages
+from .frozen import FeatureBatches, cached_features, run_stages
 from .launching import Launch
 from .recipe import Recipe
 
@@ -60,7 +60,7 @@ class Pictures:
     def predict_val(self, network: Network, part: slice) -> dict[str, Tensor]:
         return network.predict(to_input(torch.tensor(self.val_inputs[part], device=next(network.parameters()).device)))
 
-# %% ../../nbs/train/feeding.ipynb #87e81a38
+# %% ../../nbs/train/feeding.ipynb #ab82cd2a
 class Features(Pictures):
     """The same batches, after the network's first `stages`."""
 
@@ -70,7 +70,7 @@ class Features(Pictures):
 
     def prepare(self, network: Network) -> None:
         features, self.val_inputs = (
-            compute_features(network, images, self.stages)
+            cached_features(network, images, self.stages)
             for images in (np.load(cache_images(self.splits.train, self.recipe.size), "r"), self.val_inputs)
         )
         self.dataset = FeatureBatches(self.batches, features, self.splits.train, self.recipe.labels)
