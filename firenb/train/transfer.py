@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['authors_file', 'read_weights', 'train_only']
 
-# %% ../../nbs/train/transfer.ipynb #50b29efe
+# %% ../../nbs/train/transfer.ipynb #16f0173c
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..data.places import data_folder, project_root
 from ..data.samples import LABELS
+from ..export.authors import read_released
 from ..infer.predictor import RUN_WEIGHTS, shipped_models
 from ..models.network import Network
 
@@ -29,7 +30,7 @@ def _mean(runs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     stacked = {name: torch.stack([weights[name] for weights in runs]) for name in runs[0]}
     return {name: each.mean(0) if each.is_floating_point() else each[-1] for name, each in stacked.items()}
 
-# %% ../../nbs/train/transfer.ipynb #832dde4c
+# %% ../../nbs/train/transfer.ipynb #5da95f3f
 def authors_file(name: str = "shufflenet_ff.pt") -> Path:
     """One of the OnFire authors' released files, in the corpus."""
     if not (path := data_folder() / "onfire-weights" / name).exists():
@@ -38,7 +39,7 @@ def authors_file(name: str = "shufflenet_ff.pt") -> Path:
 
 
 def _authors_trunk(network: Network) -> dict[str, Tensor]:
-    released = torch.load(authors_file(), "cpu", weights_only=True)
+    released = read_released(authors_file())
     trunk = {f"body.{name}": value for name, value in released.items() if not name.startswith(("conv5.", "fc."))}
     if not trunk.keys() <= network.state_dict().keys():
         raise ValueError("the authors' released trunk fits only a ShuffleNet")
