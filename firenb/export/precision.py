@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CALIBRATION_PICTURES', 'STEPS', 'float32_graph', 'round_kernels', 'to_int8', 'to_float16', 'to_float32']
 
-# %% ../../nbs/export/precision.ipynb #e03a57c8
+# %% ../../nbs/export/precision.ipynb #f0927772
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from onnx import numpy_helper
 from safetensors.torch import load_file
 
 from .graph import save_model, to_onnx
-from .rewrites import inline_flames, needed_for, pack_stem
+from .rewrites import PIXELS, inline_flames, needed_for, pack_stem, skip_pixel_cast
 from ..infer.predictor import RUN_MODEL, RUN_WEIGHTS, Predictor
 from ..infer.superpixels import isolate, region_means, segment
 from ..measure.quiet import quiet
@@ -90,7 +90,7 @@ def _round_trunk(graph: onnx.GraphProto) -> None:
     for tensor in (each for each in graph.initializer if each.name in names):
         tensor.CopyFrom(numpy_helper.from_array(round_kernels(numpy_helper.to_array(tensor)), tensor.name))
 
-# %% ../../nbs/export/precision.ipynb #8a35e80f
+# %% ../../nbs/export/precision.ipynb #69bb4b91
 def to_int8(model: Predictor, pictures: Sequence[ImageLike], path: Path) -> Path:
     """Save `model` with int8 weights and activations, whose ranges are taken from `pictures`."""
     from onnxruntime import quantization
@@ -99,7 +99,7 @@ def to_int8(model: Predictor, pictures: Sequence[ImageLike], path: Path) -> Path
     if model.spec.name == "ember":
         _round_trunk(graph.graph)
         pack_stem(graph)
-        exact["stem.3"] = [{"scale": np.array(1, np.float32), "zero_point": np.array(0, np.uint8)}]  # the pixels
+        exact[PIXELS] = [{"scale": np.array(1, np.float32), "zero_point": np.array(0, np.uint8)}]
     with tempfile.TemporaryDirectory() as folder, quiet(""):
         prepared, quantised = Path(folder, "prepared.onnx"), Path(folder, "quantised.onnx")
         onnx.save(graph, prepared)
@@ -114,7 +114,10 @@ def to_int8(model: Predictor, pictures: Sequence[ImageLike], path: Path) -> Path
             nodes_to_quantize=_trunk(onnx.load(prepared).graph),
             extra_options={"CalibMovingAverage": True, "TensorQuantOverrides": exact},
         )
-        return _save(onnx.load(quantised), model, "int8", path)
+        graph = onnx.load(quantised)
+    if PIXELS in exact:
+        skip_pixel_cast(graph)
+    return _save(graph, model, "int8", path)
 
 # %% ../../nbs/export/precision.ipynb #ca729da3
 def to_float16(model: Predictor, path: Path) -> Path:

@@ -164,8 +164,8 @@ def odds_of(probabilities: np.ndarray) -> np.ndarray:
     """The odds of each probability, kept finite and above zero."""
     return (clipped := np.asarray(probabilities, float).clip(1e-9, 1 - 1e-9)) / (1 - clipped)
 
-# %% ../../nbs/infer/result.ipynb #aae460f9
-TAIL = 0.05  # a probability is at least this share of the raw score, so that `confidence=0.001` keeps the weak boxes
+# %% ../../nbs/infer/result.ipynb #4d26ca2f
+TAIL = 0.2  # a probability is at least this share of the raw score, so that `confidence=0.001` keeps the weak boxes
 Found = tuple[float, np.ndarray, np.ndarray]  # a label's probability; the candidates that it keeps, and their scores
 
 
@@ -179,7 +179,23 @@ def _box_cut(scores: np.ndarray, chance: float, bar: float) -> float:
     """The score at which a box's chance is `bar`. No box reaches it if the verdict itself does not."""
     return scores.max() * (bar / chance) if chance >= max(bar, 1e-30) else np.inf
 
-# %% ../../nbs/infer/result.ipynb #60507a2e
+# %% ../../nbs/infer/result.ipynb #2ffa9ffb
+def _scores_as_given(boxes: np.ndarray, scores: np.ndarray, cut: float, probability: float) -> Found:
+    kept = suppress(boxes, scores, cut)
+    return probability, kept, scores[kept]
+
+
+def _add_boxes(result: Result, spec: ModelSpec, boxes: np.ndarray, by_label: np.ndarray, found: list[Found]) -> None:
+    corners = [
+        boxes[kept] if spec.vote is None else vote(boxes, scores, kept, spec.vote)
+        for scores, (_, kept, _) in zip(by_label, found, strict=True)
+    ]
+    labels = [label for label, (_, kept, _) in zip(spec.labels, found, strict=True) for _ in kept]
+    order = np.argsort(-(scores := np.concatenate([own for *_, own in found])), kind="stable")
+    result.boxes = np.concatenate(corners)[order] * np.array([result.width, result.height] * 2, np.float32)
+    result.scores, result.labels = scores[order], [labels[index] for index in order]
+
+# %% ../../nbs/infer/result.ipynb #2c838c3e
 def interpret(
     outputs: dict[str, np.ndarray],
     spec: ModelSpec,
@@ -195,28 +211,20 @@ def interpret(
     result = Result(picture, {}, {}, find_flames=outputs["flames"].copy if "flames" in outputs else None)
     result.mask_threshold = spec.thresholds[0] if spec.mask_threshold is None else spec.mask_threshold
 
-    boxes, corners, kept_scores, labels = outputs.get("boxes", np.empty(0)).clip(0, 1), [], [], list[str]()
-    for index, (label, chance, threshold) in enumerate(
-        zip(spec.labels, chances.tolist(), spec.thresholds, strict=True)
-    ):
-        bar = threshold if least is None else least
-        if by_label is not None:
-            scores = by_label[index]
-            if spec.calibration:
-                cut = bar if confidence is None else confidence
-                chance, kept, own = _pooled(boxes, scores, cut, spec.calibration[index])
-            else:
-                kept = suppress(boxes, scores, _box_cut(scores, chance, bar) if confidence is None else confidence)
-                own = scores[kept]
-            corners.append(boxes[kept] if spec.vote is None else vote(boxes, scores, kept, spec.vote))
-            kept_scores.append(own)
-            labels += [label] * len(kept)
-        elif spec.calibration:
-            chance = float(calibrated(odds_of(chance), *spec.calibration[index]))
-        result.probabilities[label], result.verdicts[label] = chance, chance >= threshold
-
+    probabilities = chances.tolist()
     if by_label is not None:
-        order = np.argsort(-(scores := np.concatenate(kept_scores)), kind="stable")
-        result.boxes = np.concatenate(corners)[order] * np.array([picture.width, picture.height] * 2, np.float32)
-        result.scores, result.labels = scores[order], [labels[index] for index in order]
+        boxes, found = outputs["boxes"].clip(0, 1), []
+        for index, scores in enumerate(by_label):
+            bar, given = spec.thresholds[index] if least is None else least, probabilities[index]
+            if spec.calibration:
+                found.append(_pooled(boxes, scores, bar if confidence is None else confidence, spec.calibration[index]))
+            else:
+                cut = _box_cut(scores, given, bar) if confidence is None else confidence
+                found.append(_scores_as_given(boxes, scores, cut, given))
+        probabilities = [probability for probability, _, _ in found]
+        _add_boxes(result, spec, boxes, by_label, found)
+    elif spec.calibration:
+        probabilities = calibrated(odds_of(chances), *np.transpose(spec.calibration)).tolist()
+    for label, probability, threshold in zip(spec.labels, probabilities, spec.thresholds, strict=True):
+        result.probabilities[label], result.verdicts[label] = probability, probability >= threshold
     return result
