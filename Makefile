@@ -23,7 +23,7 @@ lab: $(READY)
 
 # The notebooks as a site, in _docs/. Quarto links jQuery for any table, which would tell its host of each visit.
 docs: $(READY) .quarto-env/.installed
-	micromamba run --prefix $(CURDIR)/.quarto-env $(CURDIR)/$(BIN)/nbdev-docs --n_workers 2
+	micromamba run --prefix $(CURDIR)/.quarto-env $(CURDIR)/$(BIN)/nbdev-docs --n-workers 2
 	find _docs -name '*.html' -exec perl -ni -e 'print unless /^<script.*(cdn.jsdelivr|define\(.jquery)/' {} +
 
 # After editing a notebook: tidy it, and write the package from it.
@@ -39,7 +39,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test --n_workers 2
+	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test --n-workers 2
 	$(BIN)/pytest
 
 # The long suites share two cores. The others wait on cameras, browsers and clusters, so they get the machine to themselves.

@@ -13,5 +13,40 @@ website:
   sidebar:
     style: floating
     collapse-level: 1
+    contents:
+      - text: The tour
+        href: index.ipynb
+      - section: The Ghost paper
+        contents:
+          - blocks/conv.ipynb
+          - blocks/focus.ipynb
+          - blocks/ghost.ipynb
+          - blocks/cbam.ipynb
+          - models/anchors.ipynb
+          - losses/iou.ipynb
+          - models/yolo.ipynb
+          - study/ghost_yolo.ipynb
+      - section: The OnFire paper
+        contents:
+          - models/shufflenet.ipynb
+          - blocks/nasnet.ipynb
+          - models/nasnet.ipynb
+          - blocks/pruning.ipynb
+          - infer/superpixels.ipynb
+          - study/onfire.ipynb
+      - section: Ember and cameras
+        contents:
+          - blocks/inverted.ipynb
+          - models/ember.ipynb
+          - losses/ember.ipynb
+          - infer/boxes.ipynb
+          - train/calibration.ipynb
+          - infer/looking.ipynb
+          - infer/alarms.ipynb
+          - study/ember.ipynb
+      - section: How-tos
+        contents: howto/*.ipynb
+      - section: Every notebook
+        contents: "*"
 
-metadata-files: [nbdev.yml, sidebar.yml]
+metadata-files: [nbdev.yml]

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 import firenb
+from firenb.data.scenes import make_blaze
 
 pytestmark = pytest.mark.slow
 TOOLS = ROOT / ".tools/bin"
@@ -25,7 +27,7 @@ TOOLS = ROOT / ".tools/bin"
 @pytest.fixture
 def lab(tmp_path):
     """The address of a notebook that opens the explorer."""
-    cell = nbformat.v4.new_code_cell("from firenb.report.explorer import Explorer\n\nExplorer()")
+    cell = nbformat.v4.new_code_cell("from firenb.report.explorer import Explorer\n\nExplorer(['gone.onnx'])")
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "try.ipynb")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -51,7 +53,7 @@ def browser():
     libraries = {"LD_LIBRARY_PATH": str(TOOLS.parent / "lib"), "FONTCONFIG_PATH": str(TOOLS.parent / "etc/fonts")}
     service = webdriver.FirefoxService(str(TOOLS / "geckodriver"), env=os.environ | libraries)
     with webdriver.Firefox(options, service) as driver:
-        driver.set_window_size(1200, 1000)
+        driver.set_window_size(1280, 900)
         yield driver
 
 
@@ -65,13 +67,10 @@ def test_upload_switch_and_slide(lab, browser, pixels, tmp_path):
         return wait(lambda _: text in find(".widget-html-content")[0].text)
 
     def upload(path):
-        """The widget's file input is not in the page, and its dialog is the system's: catch it as it is clicked."""
-        catch = "HTMLInputElement.prototype.click = function () { this.id = 'chosen'; document.body.append(this) }"
-        browser.execute_script(catch)
-        find("button.widget-upload")[0].click()
-        (chooser,) = find("#chosen")
-        browser.execute_script("arguments[0].style.display = 'block'", chooser)
-        chooser.send_keys(str(path))
+        find(".jp-OutputArea input[type=file]")[0].send_keys(str(path))
+
+    def choose(model):
+        Select(find(".widget-dropdown select")[0]).select_by_visible_text(model)
 
     def slide(number, key):
         find(".noUi-handle")[number].send_keys(key)
@@ -80,22 +79,41 @@ def test_upload_switch_and_slide(lab, browser, pixels, tmp_path):
     wait(lambda _: "Idle" in find("#jp-main-statusbar")[0].text)
     ActionChains(browser).click(find(".cm-content")[0]).key_down(Keys.CONTROL).send_keys(Keys.ENTER).perform()
     ActionChains(browser).key_up(Keys.CONTROL).perform()
+    shows("gone.onnx cannot be loaded")
+    choose("ember")
     shows("Choose a picture")
 
-    Image.fromarray(pixels).save(tmp_path / "yard.png")
-    upload(tmp_path / "yard.png")
-    shows(f"yard.png: {firenb.load()(pixels)}")
-    wait(lambda _: find("img.widget-image")[0].get_property("naturalWidth") == 240)
+    Image.fromarray(make_blaze(0, 2600).pixels[:, :1500]).save(portrait := tmp_path / "portrait.bmp")
+    assert portrait.stat().st_size > 10 * 2**20, "Jupyter's limit on one message"
+    upload(portrait)
+    shows("portrait.bmp\nfire: the probability")
+    (picture,) = find("img.widget-image")
+    wait(lambda _: picture.get_property("naturalHeight") == 800)
+    slider = find(".widget-slider")[0].rect
+    assert picture.rect["x"] >= slider["x"] + slider["width"] and picture.rect["height"] <= 480
     if screenshot := os.environ.get("FIRENB_SCREENSHOT"):
         browser.save_screenshot(screenshot)
 
-    Select(find(".widget-dropdown select")[0]).select_by_visible_text("shufflenet-onfire")
-    verdict = firenb.load("shufflenet-onfire")(pixels)
-    shows(f"yard.png: {verdict}")
-    slide(0, Keys.END if verdict.has_fire else Keys.HOME)
-    shows(f"yard.png: {'no ' * verdict.has_fire}fire")
+    choose("shufflenet-onfire")
+    Image.fromarray(pixels).save(yard := tmp_path / "yard.png")
+    upload(yard)
+    shows(f"fire, {firenb.load('shufflenet-onfire')(pixels).fire:.3f}")
+    slide(0, Keys.HOME)
+    shows("0.010")
+
+    find(".widget-text input")[0].send_keys('"later.png"', Keys.ENTER)
+    shows("cannot be read")
+    shutil.copy(yard, tmp_path / "later.png")
+    find(".widget-text input")[0].send_keys(Keys.ENTER)
+    shows('"later.png"\n')
+    upload(yard)  # the same file as last time
+    shows("yard.png\n")
 
     upload(write_video(tmp_path / "clip.mp4", [pixels] * 20))
     shows("clip.mp4 at 0.0 s")
-    slide(2, Keys.ARROW_RIGHT)
+    slide(3, Keys.ARROW_RIGHT)
     shows("clip.mp4 at 0.2 s")
+
+    choose("gone.onnx")
+    shows("cannot be loaded")
+    assert not picture.is_displayed()

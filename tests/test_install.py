@@ -53,7 +53,7 @@ def test_every_module_imports_and_the_lists_and_notebooks_came_along(installed):
 import importlib, pkgutil, firenb
 from firenb.data.places import resource
 for module in pkgutil.walk_packages(firenb.__path__, "firenb."):
-    if module.name != "firenb.report.explorer":  # a widget, for the study extra
+    if module.name not in ("firenb.report.explorer", "firenb.report.upload"):  # widgets, for the study extra
         importlib.import_module(module.name)
 print(resource("data/index.csv").exists(), resource("nbs/study/onfire.ipynb").exists(), firenb.build("yolov5s").task)
 """

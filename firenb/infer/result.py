@@ -31,7 +31,7 @@ def _stretch(mask: np.ndarray, width: int, height: int, smooth: bool = True) -> 
         return cv2.resize(mask.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT).view(bool)
     return cv2.resize(mask * np.uint8(255), (width, height)) > 127
 
-# %% ../../nbs/infer/result.ipynb #033ca633
+# %% ../../nbs/infer/result.ipynb #036474bb
 @dataclass(eq=False, repr=False)
 class Result:
     """Verdicts, boxes and a flame mask for one picture, in the pixels of the upright input."""
@@ -122,7 +122,7 @@ class Result:
             record["boxes"] = [{"label": label, "score": score, "xyxy": xyxy} for label, score, xyxy in rows]
         return record
 
-    def draw(self, pixels: np.ndarray | None = None) -> np.ndarray:
+    def draw(self, pixels: np.ndarray | None = None, caption: bool = True) -> np.ndarray:
         """An annotated copy of the picture, or of `pixels`: the same picture at another size."""
         canvas = np.array(self.picture.shown() if pixels is None else pixels, order="C")
         height, width = canvas.shape[:2]
@@ -133,7 +133,8 @@ class Result:
         if self.boxes is not None and self.labels is not None:
             scale = np.tile([width / self.width, height / self.height], 2)
             draw_boxes(canvas, self.boxes * scale, self.labels, self.scores)
-        draw_caption(canvas, str(self), 0, height)
+        if caption:
+            draw_caption(canvas, str(self), 0, height)
         return canvas
 
     def __str__(self) -> str:
