@@ -65,7 +65,7 @@ def _convert_source(rows: Sequence[Row], read: Callable[[str], bytes], folder: P
         finally:
             pool.shutdown(cancel_futures=True)
 
-# %% ../../nbs/corpus/fetch.ipynb #1d3b7f9f
+# %% ../../nbs/corpus/fetch.ipynb #0016bd44
 GITHUB = "https://github.com"
 GIVE_UP_AFTER = 3  # sources in a row; by then the network is down, not the repository
 
@@ -75,16 +75,16 @@ def fetch_corpus(folder: Path, sets: Sequence[str] = tuple(READERS), mirror: str
 
     `mirror` is a git server with GitHub's paths, or a folder of repositories.
     """
-    rows, wanted, failures = listed(folder, sets), defaultdict(list), 0
+    rows, by_commit, failures = listed(folder, sets), defaultdict(list), 0
     for row in rows:
         if not all((folder / file).exists() for file in corpus_files(row)):
-            wanted[row["repo"], row["commit"]].append(row)
+            by_commit[row["repo"], row["commit"]].append(row)
     is_local = "://" not in mirror
     if is_local and not Path(mirror).is_dir():
         raise DownloadError(f"the mirror {mirror} is neither a URL nor a folder")
 
-    with tqdm(desc="Fetching", total=len(rows), initial=len(rows) - sum(map(len, wanted.values()))) as bar:
-        for (name, commit), todo in wanted.items():
+    with tqdm(desc="Fetching", total=len(rows), initial=len(rows) - sum(map(len, by_commit.values()))) as bar:
+        for (name, commit), todo in by_commit.items():
             bar.set_postfix_str(name)
             copy = folder / ".downloads" / commit
             paths = [row[column] for row in todo for column in ("image_path", "label_path")]

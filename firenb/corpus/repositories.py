@@ -29,7 +29,7 @@ def git(repository: Path, *arguments: str, lines: Iterable[str] = (), online: bo
         raise DownloadError(ran.stderr.decode(errors="replace").strip())
     return ran.stdout.decode(errors="replace")
 
-# %% ../../nbs/corpus/repositories.ipynb #48f40d57
+# %% ../../nbs/corpus/repositories.ipynb #ecde903a
 FILES_A_REQUEST = 2000
 
 
@@ -53,9 +53,9 @@ def fetch_files(url: str, commit: str, paths: Iterable[str], repository: Path) -
     blobs = {path: about.split()[2] for about, _, path in entries}
     objects = git(repository, "rev-list", "--objects", "--missing=print", commit).splitlines()
     missing = {line[1:] for line in objects if line.startswith("?")}
-    wanted = sorted(missing & {blobs[path] for path in paths if path in blobs})
-    for start in range(0, len(wanted), FILES_A_REQUEST):
-        git(repository, *fetch, "--stdin", "origin", lines=wanted[start : start + FILES_A_REQUEST], online=True)
+    needed = sorted(missing & {blobs[path] for path in paths if path in blobs})
+    for start in range(0, len(needed), FILES_A_REQUEST):
+        git(repository, *fetch, "--stdin", "origin", lines=needed[start : start + FILES_A_REQUEST], online=True)
     return repository
 
 # %% ../../nbs/corpus/repositories.ipynb #7fc72abe

@@ -58,23 +58,23 @@ def list_images(folder: Path) -> list[Path]:
         return images
     raise LabelError(f"{folder}: there are no pictures here")
 
-# %% ../../nbs/data/labels.ipynb #9ae3ff0b
+# %% ../../nbs/data/labels.ipynb #3a7d94d2
 def _pairs(folder: Path, kind: str, suffix: str, backgrounds: bool = False) -> list[tuple[Path, Path | None]]:
     """Each picture with its label file. With `backgrounds` it may have none, unless labels look lost."""
     images, labels = folder / "images", folder / kind
     if not images.is_dir() or not labels.is_dir():
         raise LabelError(f"{folder}: expected the folders images/ and {kind}/ here")
     found = {file.with_suffix(file.suffix.lower()): file for file in list_files(labels)}
-    wanted = {image: labels / image.relative_to(images).with_suffix(suffix) for image in list_images(images)}
-    owners = {file: image for image, file in wanted.items() if file in found}
+    expected = {image: labels / image.relative_to(images).with_suffix(suffix) for image in list_images(images)}
+    owners = {file: image for image, file in expected.items() if file in found}
     strays = [file for file in found if file.suffix == suffix and file not in owners and file.stem != "classes"]
-    for image, file in wanted.items():
+    for image, file in expected.items():
         if file not in found and not (backgrounds and owners and not strays):
             hint = f"{strays[0]} has no picture" if strays else "a picture with no objects needs an empty label"
             raise LabelError(f"{image}: there is no {file}; {hint}")
         if owners.get(file, image) != image:
             raise LabelError(f"{image}: it shares {file} with another picture of the same name")
-    return [(image, found.get(file)) for image, file in wanted.items()]
+    return [(image, found.get(file)) for image, file in expected.items()]
 
 
 def _labelled(folder: Path, kind: str, suffix: str) -> list[tuple[Path, Path]]:

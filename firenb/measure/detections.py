@@ -22,7 +22,7 @@ class Matched(NamedTuple):
     hits: np.ndarray  # whether it found a true box
     truths: np.ndarray  # for each picture, its number of true boxes
 
-# %% ../../nbs/measure/detections.ipynb #1013fd8b
+# %% ../../nbs/measure/detections.ipynb #0e12b3b8
 def _hits(found: np.ndarray, truth: np.ndarray, overlap: float) -> np.ndarray:
     hits, overlaps = np.zeros(len(found), bool), pairwise_iou(found[:, :4], truth)
     for index in np.flatnonzero((overlaps >= overlap).any(1)):
@@ -31,12 +31,12 @@ def _hits(found: np.ndarray, truth: np.ndarray, overlap: float) -> np.ndarray:
     return hits
 
 
-def _excused(found: np.ndarray, crowds: np.ndarray, difficult: np.ndarray, overlap: float) -> np.ndarray:
+def _ignored(found: np.ndarray, crowds: np.ndarray, difficult: np.ndarray, overlap: float) -> np.ndarray:
     """Which detections lie in a crowd, or match a difficult box. Any number may."""
     inside = shared_areas(found[:, :4], crowds) / np.maximum(areas(found[:, :4]), 1e-12)[:, None]
     return np.hstack([inside, pairwise_iou(found[:, :4], difficult)]).max(1, initial=0) >= overlap
 
-# %% ../../nbs/measure/detections.ipynb #2c43a6e5
+# %% ../../nbs/measure/detections.ipynb #1e8cbaea
 def match(
     found: Sequence[np.ndarray],
     truths: Sequence[np.ndarray],
@@ -49,7 +49,7 @@ def match(
     for each, truth, crowd, hard in zip(found, truths, crowds or none, difficult or none, strict=True):
         each = each[np.argsort(-each[:, 4], kind="stable")[:MAX_BOXES]]
         hit = _hits(each, truth, overlap)
-        counted = hit | ~_excused(each, crowd, hard, overlap)
+        counted = hit | ~_ignored(each, crowd, hard, overlap)
         scores.append(each[counted, 4])
         hits.append(hit[counted])
     pictures = np.repeat(np.arange(len(found)), [len(each) for each in hits])

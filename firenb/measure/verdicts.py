@@ -15,10 +15,10 @@ def ratio(part: float, whole: float) -> float:
     """`part / whole`, or NaN if there is no whole."""
     return float(part / whole) if whole else math.nan
 
-# %% ../../nbs/measure/verdicts.ipynb #754ea079
-def verdict_scores(truth: np.ndarray, said: np.ndarray, weights: np.ndarray | None = None) -> dict[str, float]:
+# %% ../../nbs/measure/verdicts.ipynb #398a1b4b
+def verdict_scores(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None = None) -> dict[str, float]:
     """Rates from two boolean arrays, with an optional weight for each picture."""
-    tn, fp, fn, tp = np.bincount(2 * truth.astype(int) + said, weights, minlength=4)
+    tn, fp, fn, tp = np.bincount(2 * truth.astype(int) + predicted, weights, minlength=4)
     tpr, fpr = ratio(tp, tp + fn), ratio(fp, fp + tn)
     return {
         "TPR": tpr,
@@ -29,14 +29,16 @@ def verdict_scores(truth: np.ndarray, said: np.ndarray, weights: np.ndarray | No
         "balanced": (tpr + 1 - fpr) / 2,
     }
 
-# %% ../../nbs/measure/verdicts.ipynb #5533c189
-def best_threshold(truth: np.ndarray, chances: np.ndarray, slack: float = 0.005) -> float:
+# %% ../../nbs/measure/verdicts.ipynb #3c635bcc
+def best_threshold(truth: np.ndarray, probabilities: np.ndarray, slack: float = 0.005) -> float:
     """The threshold for the best balanced accuracy; 0.5 if the pictures do not include both answers."""
-    values = np.unique(chances)
+    values = np.unique(probabilities)
     if truth.all() or not truth.any() or len(values) < 2:
         return 0.5
     cuts = (values[1:] + values[:-1]) / 2
-    passed, missed = (np.searchsorted(np.sort(each), cuts) / len(each) for each in (chances[~truth], chances[truth]))
+    passed, missed = (
+        np.searchsorted(np.sort(each), cuts) / len(each) for each in (probabilities[~truth], probabilities[truth])
+    )
     balanced = (passed + 1 - missed) / 2
     near = cuts[balanced >= balanced.max() - slack]
     return float(near[len(near) // 2])

@@ -26,13 +26,13 @@ from ..media.images import read_image
 from .gallery import contact_sheet
 from .style import Plot, style
 
-# %% ../../nbs/report/review.ipynb #9e26c1ae
-def verdict_curve(truth: np.ndarray, chances: np.ndarray) -> np.ndarray:
+# %% ../../nbs/report/review.ipynb #1aed7bbd
+def verdict_curve(truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """The best precision at or beyond each of `RECALLS`."""
-    order = np.lexsort((truth, -chances))  # in a tie, the wrong ones count first
+    order = np.lexsort((truth, -probabilities))  # in a tie, the wrong ones count first
     return precision_curve(Matched(order, truth[order], truth.astype(int)))
 
-# %% ../../nbs/report/review.ipynb #da94cf22
+# %% ../../nbs/report/review.ipynb #7a14404c
 class Review:
     """A model's evaluation on some samples. It shows itself in Jupyter."""
 
@@ -48,10 +48,10 @@ class Review:
     def errors(self) -> pd.DataFrame:
         """Every wrong verdict; within each kind, the worst first."""
         rows = [
-            (f"missed {label}" if truth else f"false {label}", chance, self.samples[index].image, index)
+            (f"missed {label}" if truth else f"false {label}", probability, self.samples[index].image, index)
             for label, columns in self.evaluation.verdicts.items()
-            for index, truth, said, chance in zip(*columns, strict=True)
-            if truth != said
+            for index, truth, predicted, probability in zip(*columns, strict=True)
+            if truth != predicted
         ]
         rows.sort(key=lambda row: (row[0], row[1] if row[0].startswith("missed") else -row[1]))
         return pd.DataFrame(rows, columns=["error", "score", "source", "sample"]).set_index("sample")
