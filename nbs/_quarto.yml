@@ -25,7 +25,7 @@ website:
           - models/anchors.ipynb
           - losses/iou.ipynb
           - models/yolo.ipynb
-          - study/ghost_yolo.ipynb
+          - { text: The study, href: study/ghost_yolo.ipynb }
       - section: The OnFire paper
         contents:
           - models/shufflenet.ipynb
@@ -33,7 +33,7 @@ website:
           - models/nasnet.ipynb
           - blocks/pruning.ipynb
           - infer/superpixels.ipynb
-          - study/onfire.ipynb
+          - { text: The study, href: study/onfire.ipynb }
       - section: Ember and cameras
         contents:
           - blocks/inverted.ipynb
@@ -43,7 +43,7 @@ website:
           - train/calibration.ipynb
           - infer/looking.ipynb
           - infer/alarms.ipynb
-          - study/ember.ipynb
+          - { text: The study, href: study/ember.ipynb }
       - section: How-tos
         contents: howto/*.ipynb
       - section: Every notebook
