@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['activation', 'overlay', 'outline', 'show_panels']
 
-# %% ../../nbs/report/activations.ipynb #ebdfbfa6
+# %% ../../nbs/report/activations.ipynb #0aee2a0d
 import io
 import tempfile
 from collections.abc import Mapping
@@ -17,11 +17,12 @@ from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
 from ..infer.predictor import find_model, open_session
+from ..media.images import resize
 from .style import Plot
 
-# %% ../../nbs/report/activations.ipynb #e29b46b5
+# %% ../../nbs/report/activations.ipynb #15f6e68e
 def activation(model: str | Path, images: np.ndarray, layer: str, operator: str = "Conv") -> np.ndarray:
-    """For N×H×W×3 uint8 images of the model's size, the output of the first `operator` from the convolution `layer` on.
+    """The output of the first `operator` from the convolution `layer` on, for N×H×W×3 uint8 images of any size.
 
     `layer` is a name as in PyTorch, such as "layers.stem.conv.0". Batch norms are already folded into the convolutions.
     """
@@ -36,7 +37,8 @@ def activation(model: str | Path, images: np.ndarray, layer: str, operator: str 
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(part, path := Path(folder, "part.onnx"))
         session = open_session(path)
-    return np.concatenate([session.run(None, {"image": image[None]})[0] for image in images])
+    _, height, width, _ = session.get_inputs()[0].shape
+    return np.concatenate([session.run(None, {"image": resize(image, width, height)[None]})[0] for image in images])
 
 # %% ../../nbs/report/activations.ipynb #5f3361c0
 def overlay(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
