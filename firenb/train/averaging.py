@@ -9,18 +9,18 @@ __all__ = ['MovingAverage']
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/train/averaging.ipynb #9d1b155c
+# %% ../../nbs/train/averaging.ipynb #10e7953f
 def _values(network: nn.Module) -> list[Tensor]:
     return [each.data for each in (*network.parameters(), *network.buffers()) if each.is_floating_point()]
 
 
 class MovingAverage:
-    """Moves `average` towards `network`, keeping at most the share `most` of itself. Both stay on their device."""
+    """Moves `average` towards `network`, keeping at most the share `decay` of itself. Both stay on their device."""
 
-    def __init__(self, average: nn.Module, network: nn.Module, most: float) -> None:
-        self.averaged, self.live, self.most = _values(average), _values(network), most
+    def __init__(self, average: nn.Module, network: nn.Module, decay: float) -> None:
+        self.averaged, self.live, self.decay = _values(average), _values(network), decay
 
     def update(self, step: int) -> None:
         """Take in the weights after the `step`th step."""
-        keep = min(self.most, step / (step + 9))  # forget the first steps fast
+        keep = min(self.decay, step / (step + 9))  # forget the first steps fast
         torch._foreach_lerp_(self.averaged, self.live, 1 - keep)

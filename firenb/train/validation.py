@@ -32,12 +32,12 @@ def _results(predict: Predict, count: int, recipe: Recipe, vote: float | None) -
         for each in zip(*(output.cpu().numpy() for output in outputs.values()), strict=True):
             yield interpret(dict(zip(outputs, each, strict=True)), spec, unseen, LOWEST_SCORE)
 
-# %% ../../nbs/train/validation.ipynb #f24560d7
+# %% ../../nbs/train/validation.ipynb #df276152
 def epoch_score(evaluation: Evaluation) -> float:
     """The score that picks the best epoch."""
     balanced = [
-        verdict_scores(truth, chances >= evaluation.threshold(label))["balanced"]
-        for label, (_, truth, _, chances) in evaluation.verdicts.items()
+        verdict_scores(truth, probabilities >= evaluation.threshold(label))["balanced"]
+        for label, (_, truth, _, probabilities) in evaluation.verdicts.items()
     ]
     return evaluation.scores().get("boxes/mAP", float(np.mean(balanced or [np.nan])))
 

@@ -43,17 +43,17 @@ class Batch(NamedTuple):
     layout: Tensor = torch.empty(0, 10)  # a tile's picture, source, corners, scale and shift, in fractions of the sides
     negative: Tensor = torch.empty(0, dtype=torch.bool)  # whether a tile's source shows none of the labels
 
-# %% ../../../nbs/data/augment/batches.ipynb #f024c889
-def _degrade(rng: np.random.Generator, images: np.ndarray, chance: float) -> None:
-    for index in np.flatnonzero(rng.random(len(images)) < chance):
+# %% ../../../nbs/data/augment/batches.ipynb #e0084629
+def _degrade(rng: np.random.Generator, images: np.ndarray, probability: float) -> None:
+    for index in np.flatnonzero(rng.random(len(images)) < probability):
         images[index] = cv2.GaussianBlur(images[index], (5, 5), rng.uniform(0.5, 1.5))
-    for index in np.flatnonzero(rng.random(len(images)) < chance):
+    for index in np.flatnonzero(rng.random(len(images)) < probability):
         images[index] = jpeg(images[index], int(rng.integers(20, 80)))
 
-# %% ../../../nbs/data/augment/batches.ipynb #76fece52
-def _colours(rng: np.random.Generator, count: int, most: float, grey: float | None) -> np.ndarray:
-    saturation, brightness, contrast = factors(rng, most, (3, count, 1, 1))
-    tint, coloured = factors(rng, most**0.2, (count, 1, 3)), rng.random((count, 1, 1)) >= (grey or 0)
+# %% ../../../nbs/data/augment/batches.ipynb #bda5f91c
+def _colours(rng: np.random.Generator, count: int, max_factor: float, grey: float | None) -> np.ndarray:
+    saturation, brightness, contrast = factors(rng, max_factor, (3, count, 1, 1))
+    tint, coloured = factors(rng, max_factor**0.2, (count, 1, 3)), rng.random((count, 1, 1)) >= (grey or 0)
     saturation, gain, contrast = saturation * coloured, brightness * tint**coloured, np.sqrt(contrast)
     matrix = saturation * np.eye(3) + (1 - saturation) * np.array([[0.299], [0.587], [0.114]])
     return np.concatenate([matrix * contrast * gain, 0.45 * (1 - contrast) * gain], 1).astype(np.float32)
