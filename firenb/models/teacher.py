@@ -24,7 +24,7 @@ def _transformer(**options: Any) -> Any:
 
     return timm.create_model(DINO, img_size=20 * PATCH, dynamic_img_size=True, **options)
 
-# %% ../../nbs/models/teacher.ipynb #571605fb
+# %% ../../nbs/models/teacher.ipynb #22dee7e3
 class Teacher(Ember):
     """Ember on DINOv2."""
 
@@ -34,6 +34,8 @@ class Teacher(Ember):
         super().__init__(classes)
         self.by4, self.by8 = self.trunk[0], self.trunk[1]
         self.trunk = _transformer(drop_path_rate=0.1, weight_init="skip")
+        for name in ("cls_token", "pos_embed"):  # "skip" leaves their memory uninitialised
+            nn.init.zeros_(self.trunk.get_parameter(name))
         self.spread = nn.ModuleList(ConvReLU(self.middle, width) for width in (64, 96, 128, 960))
 
     def features(self, x: Tensor) -> tuple[list[Tensor], Tensor]:
