@@ -6,7 +6,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SITE := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: study redraw peers lab docs export lint test test-slow
+.PHONY: study redraw peers lab docs export refresh lint test test-slow
 
 study: $(READY)
 	$(BIN)/firenb study --profile $(PROFILE)
@@ -32,6 +32,10 @@ export: $(READY)
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
+# Run the notebooks, or those in NOTEBOOKS, and store their outputs.
+refresh: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python tests/run_notebooks.py --store $(NOTEBOOKS)
+
 lint: $(READY)
 	$(BIN)/python tests/check_export.py
 	$(BIN)/ruff check
@@ -39,7 +43,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test --n-workers 2
+	OMP_NUM_THREADS=1 $(BIN)/python tests/run_notebooks.py
 	$(BIN)/pytest
 
 # The long suites share two cores. The others wait on cameras, browsers and clusters, so they get the machine to themselves.
