@@ -146,8 +146,8 @@ def _picture(frame: Any, at_least: int | None, scaler: Any) -> Picture:
     spots = _rgb(frame, partial(scaler.reformat, frame, 2 * at_least, 2 * at_least, interpolation="POINT"))
     return Picture(_turn(spots, *display), *size, partial(upright_pixels, frame))
 
-# %% ../../nbs/media/frames.ipynb #4d57c9f4
-def _decode_video(container: Any, wanted: Callable[[float], bool], at_least: int | None) -> Iterator[Frame]:
+# %% ../../nbs/media/frames.ipynb #48749362
+def _decode_video(container: Any, keep: Callable[[float], bool], at_least: int | None) -> Iterator[Frame]:
     from av.video.reformatter import VideoReformatter
 
     video, scaler = _only_track(container), VideoReformatter()
@@ -162,7 +162,7 @@ def _decode_video(container: Any, wanted: Callable[[float], bool], at_least: int
             known = stamp is not None and last is not None and stamp > last
             time += (stamp - last) * video.time_base if known else Fraction(1, video.guessed_rate or 25)
         last, good = stamp, good + 1
-        if wanted(float(time)):
+        if keep(float(time)):
             yield Frame(_picture(frame, at_least, scaler), number, round(float(time), 6))
     if not good:
         raise ValueError("no frame could be decoded")
@@ -191,7 +191,7 @@ def _open_video(path: str | os.PathLike[str]) -> Iterator[Any]:
         except (av.FFmpegError, OSError, ValueError) as error:
             raise MediaError(path, error) from error
 
-# %% ../../nbs/media/frames.ipynb #cec0553c
+# %% ../../nbs/media/frames.ipynb #3fc583f0
 def read_frames(
     path: str | os.PathLike[str], at_least: int | None = None, rate: float | None = None, still: int | None = None
 ) -> Iterator[Frame]:
@@ -200,7 +200,7 @@ def read_frames(
     With `at_least` pixels a side, a JPEG may be shrunk and a large video's frames squeezed square.
     `still` takes its place for a still picture.
     """
-    wanted = _first_in_slot(rate)
+    keep = _first_in_slot(rate)
     try:
         with open_image(path) as image:
             if not is_sequence(image):
@@ -208,12 +208,12 @@ def read_frames(
                 return
             time = 0.0
             for number, page in enumerate(ImageSequence.Iterator(image)):
-                if wanted(time) or not page.info.get("duration"):  # pages have no time to thin them by
+                if keep(time) or not page.info.get("duration"):  # pages have no time to thin them by
                     yield Frame(decode(page), number, round(time, 6) if "duration" in page.info else None)
                 time += page.info.get("duration", 0) / 1000
     except UnknownFormatError:
         with _open_video(path) as container:
-            yield from _decode_video(container, wanted, at_least)
+            yield from _decode_video(container, keep, at_least)
 
 # %% ../../nbs/media/frames.ipynb #ee4d42d7
 def _is_media(path: Path) -> bool:
