@@ -64,9 +64,9 @@ $(READY): pyproject.toml setup.py
 	.peers/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
-# An RTSP server and a browser, for the slow tests.
+# An RTSP server, an MQTT broker and a browser with H.264, for the slow tests.
 .tools/.installed:
-	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge mediamtx firefox geckodriver gtk3 alsa-lib
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge mediamtx mosquitto firefox geckodriver ffmpeg gtk3 alsa-lib
 	touch $@
 
 .quarto-env/.installed:

@@ -5,13 +5,18 @@ import shlex
 import shutil
 import subprocess
 import threading
+import tomllib
 from importlib.metadata import version
+from unittest import mock
 
 import pytest
 import yaml
 from conftest import ROOT, run_firenb, write_video
 from pages import PAGES, blocks, commands
 from PIL import Image
+
+from firenb.infer.cameras import Models, make_cameras
+from firenb.outputs.settings import open_outputs
 
 
 @pytest.fixture
@@ -22,7 +27,7 @@ def users_folder(tmp_path, monkeypatch, pixels, corpus):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(name)
     write_video("clip.mp4", [pixels] * 40)
-    (config,) = blocks("toml")
+    (config,) = blocks("toml", [ROOT / "docs/watching.md"])
     (tmp_path / "cameras.toml").write_text(config)
     for split in ("train", "val"):
         shutil.copytree(corpus.folder / "boxes/val", f"mine/{split}")
@@ -32,6 +37,15 @@ def users_folder(tmp_path, monkeypatch, pixels, corpus):
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("page", ["outputs", "deploying"])
+def test_the_outputs_in_the_docs_are_settings(page, monkeypatch):
+    """Nothing is opened, since the addresses are not ours."""
+    (config,) = map(tomllib.loads, blocks("toml", [ROOT / f"docs/{page}.md"]))
+    for name in ("settings.Webhook", "settings.Evidence", "notify.Notifier", "mqtt.Mqtt"):
+        monkeypatch.setattr(f"firenb.outputs.{name}", mock.Mock())
+    assert make_cameras(["clip.mp4"], config, Models()) and len(open_outputs(config, {"yard": ["fire"]}, print)) > 1
 
 
 def test_every_command_is_of_a_kind_that_a_test_runs():
