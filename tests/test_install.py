@@ -23,14 +23,14 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
-    """Runs a program of a new environment that holds only the wheel and its requirements."""
+    """Runs a program of a new environment that holds only the wheel, with what training and alerts need."""
     home = tmp_path_factory.mktemp("installed")
     venv.create(home / "env", with_pip=True)
 
     def run(program, *arguments):
         return subprocess.run([home / "env/bin" / program, *arguments], cwd=home, capture_output=True, text=True)
 
-    ran = run("pip", "install", "--quiet", "--no-compile", wheel)
+    ran = run("pip", "install", "--quiet", "--no-compile", f"{wheel}[train,alerts]")
     assert ran.returncode == 0, ran.stderr
     run.home = home
     yield run
@@ -53,7 +53,7 @@ def test_every_module_imports_and_the_lists_and_notebooks_came_along(installed):
 import importlib, pkgutil, firenb
 from firenb.data.places import resource
 for module in pkgutil.walk_packages(firenb.__path__, "firenb."):
-    if module.name not in ("firenb.report.explorer", "firenb.report.upload"):  # widgets, for the study extra
+    if module.name.removeprefix("firenb.report.") not in ("explorer", "upload", "site", "zones"):  # the study extra
         importlib.import_module(module.name)
 print(resource("data/index.csv").exists(), resource("nbs/study/onfire.ipynb").exists(), firenb.build("yolov5s").task)
 """
@@ -96,3 +96,8 @@ def test_the_small_device_recipe_needs_no_torch(pixels, tmp_path):
         ran = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
         assert ran.returncode == 0, ran.stderr
     assert not list(tmp_path.glob("small/lib/*/site-packages/torch*"))
+    subprocess.run(
+        [tmp_path / "small/bin/python", "-c", "import firenb.outputs.mqtt, firenb.outputs.notify"], check=True
+    )
+    ran = subprocess.run("small/bin/firenb export ember a.onnx --fp32", shell=True, cwd=tmp_path, capture_output=True)
+    assert ran.returncode == 1 and b"pip install '.[train]'" in ran.stderr
