@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['app', 'data_app', 'COMMANDS']
 
-# %% ../nbs/cli.ipynb #6eacd034
+# %% ../nbs/cli.ipynb #b20dc0a4
+import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +16,23 @@ from typer import Option
 from .commands import data, detect, models, study, watch
 from .commands.console import say
 
-# %% ../nbs/cli.ipynb #e63ccb73
+# %% ../nbs/cli.ipynb #942b0488
+def _naming_extras(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, which says what to install if a library is missing."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except ModuleNotFoundError as error:
+            extra = {"watch": "alerts", "study": "study"}.get(command.__name__, "train")
+            advice = f"This needs the `{extra}` extra: in the checkout, run pip install '.[{extra}]'"
+            say(f"error: {error}. {advice}", error=True)
+            raise typer.Exit(1) from error
+
+    return run
+
+# %% ../nbs/cli.ipynb #f8c6290e
 app = typer.Typer(
     help="Fire and smoke detection on one CPU core.",
     no_args_is_help=True,
@@ -26,11 +44,11 @@ app.add_typer(data_app, name="data")
 
 COMMANDS: dict[typer.Typer, list[Any]] = {
     app: [detect.detect, watch.watch, models.train, models.evaluate, models.export, study.study, study.bench],
-    data_app: [data.fetch, data.check, data.split],
+    data_app: [data.fetch, data.check, data.split, data.memory],
 }
 for group, commands in COMMANDS.items():
     for command in commands:
-        group.command()(command)
+        group.command()(_naming_extras(command))
 
 # %% ../nbs/cli.ipynb #89b98d4f
 def _show_version(asked: bool) -> None:

@@ -54,7 +54,7 @@ def browser():
     options.add_argument("--headless")
     options.binary_location = str(TOOLS / "FirefoxApp/firefox")
     options.set_preference("network.dns.disabled", True)  # so that it reaches nothing else
-    paths = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(TOOLS.parent / "lib")]))
+    paths = os.pathsep.join(filter(None, [str(TOOLS.parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]))
     libraries = {"LD_LIBRARY_PATH": paths, "FONTCONFIG_PATH": str(TOOLS.parent / "etc/fonts")}
     service = webdriver.FirefoxService(str(TOOLS / "geckodriver"), env=os.environ | libraries)
     with webdriver.Firefox(options, service) as driver:

@@ -62,7 +62,7 @@ def test_two_processes_train_the_same_weights_as_one(corpus, tmp_path):
 
 
 def test_the_train_command_runs_under_torchrun(corpus, tmp_path):
-    options = ["--names", "fire,smoke", "--size", "96", "--epochs", "6", "--batch", "16"]
+    options = ["--all-layers", "--names", "fire,smoke", "--size", "96", "--epochs", "6", "--batch", "16"]
     two = Run(torchrun("-m", "firenb.cli", "train", corpus.folder / "boxes", *options, "--out", tmp_path / "two")[0])
     one = Run(run_firenb("train", corpus.folder / "boxes", *options, "--out", tmp_path / "one").stdout.strip())
     assert two.folder.name == one.folder.name and firenb.load(two.folder).spec.name == "ember"

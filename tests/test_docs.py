@@ -31,6 +31,7 @@ def users_folder(tmp_path, monkeypatch, pixels, corpus):
     (tmp_path / "cameras.toml").write_text(config)
     for split in ("train", "val"):
         shutil.copytree(corpus.folder / "boxes/val", f"mine/{split}")
+    shutil.copytree(ROOT / "tests/stored/format-1/evidence", "evidence")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -75,10 +76,12 @@ def test_commands_run(command, users_folder):
 @pytest.mark.slow
 def test_the_commands_for_your_own_data_run_in_turn(users_folder):
     shutil.rmtree("mine/val")
+    printed = ""
     for command in commands("own data"):
         ran = run_firenb(*shlex.split(command)[1:])
         assert ran.returncode == 0, ran.stderr
-    assert "boxes/mAP" in ran.stdout
+        printed += ran.stdout
+    assert "boxes/mAP" in printed
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from firenb.models.registry import NETWORKS
 from firenb.train.runs import Run
 
 LAYERS = ["media", "infer", "outputs", "data", "corpus", "blocks", "models", "losses", "measure", "export", "train"]
-LAYERS += ["report", "bench", "experiments", "commands"]
+LAYERS += ["finetune", "report", "bench", "experiments", "commands"]
 
 
 def imported(module):

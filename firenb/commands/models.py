@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['train', 'evaluate', 'export']
 
-# %% ../../nbs/commands/models.ipynb #32efcc99
+# %% ../../nbs/commands/models.ipynb #072ec315
 import itertools
 import json
 import shutil
+import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -19,12 +20,42 @@ from .console import Data, JsonFlag, Model, Names, Size, Threads, Tiles, exit_on
 from ..infer.predictor import DEFAULT_MODEL, load
 from ..media.files import replacing
 
-# %% ../../nbs/commands/models.ipynb #0413cc81
+if TYPE_CHECKING:
+    from firenb.data.datasets import Dataset
+
+# %% ../../nbs/commands/models.ipynb #99629914
+def _fine_tune(dataset: "Dataset", out: Path, **settings: Any) -> Path:
+    from firenb.finetune.tuning import RECORD, fine_tune
+    from firenb.measure.records import read_record
+    from firenb.report.own import change_line, training_pictures
+
+    folder = fine_tune(training_pictures(dataset), out, **{name: each for name, each in settings.items() if each})
+    for row in read_record(folder / RECORD)["remembered"]:
+        say(change_line("Ember's memory", **row), error=True)
+    return folder
+
+
+def _train_all(
+    dataset: "Dataset", out: Path, model: str | None, start: Path | None, force: bool, **settings: Any
+) -> Path:
+    from firenb.report.own import own_recipe, own_splits
+    from firenb.train import runs
+
+    with exit_on(2, ValueError):
+        recipe = own_recipe(dataset, model, start, **settings)
+    others = ", ".join(sorted({label for each in dataset.samples for label in each.present} - {*recipe.labels}))
+    say(f"training {recipe.model} for {' and '.join(recipe.labels)}" + f", not {others}" * bool(others), error=True)
+    return runs.train(recipe, own_splits(dataset), out, force=force).folder
+
+# %% ../../nbs/commands/models.ipynb #dc5b51e1
 def train(
-    path: Data,
+    paths: Annotated[list[Path], Argument(metavar="DATA...", help="Folders, data.yaml, COCO files or split files.")],
     model: Annotated[
         str | None, Option(help="A network to train from random weights; by default the shipped Ember is fine-tuned.")
     ] = None,
+    all_layers: Annotated[
+        bool, Option("--all-layers", help="Retrain Ember itself. It learns more, and forgets what the data lacks.")
+    ] = False,
     names: Names = None,
     epochs: Annotated[int | None, Option(min=1)] = None,
     size: Annotated[
@@ -36,19 +67,26 @@ def train(
     out: Annotated[Path, Option(file_okay=False, help="The folder of runs.")] = Path("runs"),
     force: Annotated[bool, Option("--force", help="Train again, even if the run is there. It is kept.")] = False,
 ) -> None:
-    """Train on your own pictures, and print the run's folder. Run it again to go on after an interruption."""
+    """Train on your own pictures, compare before and after, and print the run's folder."""
     with exit_on(1, OSError, ValueError, FloatingPointError):
-        dataset = read_data(path, names).whole()
-        say(str(dataset), error=True, lines=True)
+        datasets = [read_data(path, names).whole() for path in paths]
+        say("\n".join(map(str, datasets)), error=True, lines=True)
 
-        from firenb.report.own import own_recipe, own_splits
-        from firenb.train import runs
+        from firenb.report.own import compare, merge, training_pictures
+        from firenb.train.launching import launch
 
-        with exit_on(2, ValueError):
-            recipe = own_recipe(dataset, model, start, epochs=epochs, size=size, batch=batch, seed=seed)
-        others = ", ".join(sorted({label for each in dataset.samples for label in each.present} - {*recipe.labels}))
-        say(f"training {recipe.model} for {' and '.join(recipe.labels)}" + f", not {others}" * bool(others), error=True)
-        say(str(runs.train(recipe, own_splits(dataset), out, force=force).folder))
+        dataset, settings = merge(datasets), {"epochs": epochs, "size": size, "batch": batch, "seed": seed}
+        if all_layers or start or model not in (None, DEFAULT_MODEL):
+            folder = _train_all(dataset, out, model, start, force, **settings)
+        elif launch().processes > 1:
+            raise ValueError("only --all-layers and other networks train in several processes")
+        else:
+            folder = _fine_tune(dataset, out, **settings)
+        if not launch().rank:
+            groups = {"training pictures": training_pictures(dataset), "val": dataset.splits.get("val", [])}
+            for line in compare(load(start or DEFAULT_MODEL), load(folder), groups):
+                say(line, error=True)
+        say(str(folder))
 
 # %% ../../nbs/commands/models.ipynb #5475b74f
 def evaluate(
@@ -86,7 +124,26 @@ def evaluate(
         say(json.dumps({"score": name} | row) if as_json else text)
     say(f"scored the {len(review.samples)} pictures of {split}; see {folder}", error=True)
 
-# %% ../../nbs/commands/models.ipynb #4afacf2d
+# %% ../../nbs/commands/models.ipynb #a8d196f8
+def _convert(model: str, file: Path, int8: Path | None, fp16: bool, fp32: bool) -> None:
+    if model.lower().endswith((".pt", ".pth")) and not (int8 or fp16):
+        from firenb.export.authors import convert_authors
+
+        convert_authors(Path(model), file)
+    elif int8:
+        from firenb.data.labels import list_images
+        from firenb.export.precision import to_int8
+
+        to_int8(load(model), list_images(int8), file)
+    elif fp16 or fp32:
+        from firenb.export.precision import to_float16, to_float32
+
+        (to_float16 if fp16 else to_float32)(load(model), file)
+    else:
+        with replacing(file) as temporary:
+            shutil.copyfile(load(model).path, temporary)
+
+# %% ../../nbs/commands/models.ipynb #ae778293
 def export(
     model: Annotated[str, Argument(help="A run's folder, a shipped model's name, or the OnFire authors' weights.")],
     file: Annotated[Path, Argument(help="The ONNX file to make. It must not exist.")],
@@ -96,6 +153,10 @@ def export(
     ] = None,
     fp16: Annotated[bool, Option("--fp16", help="Halve the precision, for a GPU.")] = False,
     fp32: Annotated[bool, Option("--fp32", help="Full precision, for a model that comes in int8.")] = False,
+    layout: Annotated[
+        Literal["firenb", "yolo"], Option(help="yolo gives Ember a YOLO detector's input and output, as for Frigate.")
+    ] = "firenb",
+    size: Annotated[int | None, Option(help="The side of YOLO's square input, from 160 to 640.")] = None,
 ) -> None:
     """Save a model as one ONNX file, with its labels and thresholds."""
     with exit_on(2, OSError, ValueError):
@@ -103,19 +164,13 @@ def export(
             raise FileExistsError(f"{file} exists already")
         if bool(int8) + fp16 + fp32 > 1:
             raise ValueError("choose one of --int8, --fp16 and --fp32")
-        if model.lower().endswith((".pt", ".pth")) and not (int8 or fp16):
-            from firenb.export.authors import convert_authors
+        if layout == "yolo":
+            from firenb.export.yolo import to_yolo
 
-            convert_authors(Path(model), file)
-        elif int8:
-            from firenb.data.labels import list_images
-            from firenb.export.precision import to_int8
-
-            to_int8(load(model), list_images(int8), file)
-        elif fp16 or fp32:
-            from firenb.export.precision import to_float16, to_float32
-
-            (to_float16 if fp16 else to_float32)(load(model), file)
+            with tempfile.TemporaryDirectory() as folder:
+                _convert(model, plain := Path(folder, "model.onnx"), int8, fp16, fp32)
+                to_yolo(load(plain, size=size), file)
+        elif size:
+            raise ValueError("--size is for --layout yolo; firenb's own file takes a size when it is loaded")
         else:
-            with replacing(file) as temporary:
-                shutil.copyfile(load(model).path, temporary)
+            _convert(model, file, int8, fp16, fp32)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['watch']
 
-# %% ../../nbs/commands/watch.ipynb #9d0ff9be
+# %% ../../nbs/commands/watch.ipynb #ae946643
 import contextlib
 import json
 import math
@@ -24,6 +24,7 @@ from .console import JsonFlag, Size, Threads, exit_on, printable
 from ..outputs.printer import Printer
 
 if TYPE_CHECKING:
+    from firenb.outputs.evidence import Evidence
     from firenb.outputs.outbox import Outbox
 
 # %% ../../nbs/commands/watch.ipynb #e0aa116e
@@ -35,7 +36,7 @@ def _describe_event(event: dict[str, Any]) -> str:
         details += [f"({len(event['alarms'])} still standing)"]
     return " ".join(filter(None, ["{at} {camera} at {time:.1f} s: {event}".format(**event), *details]))
 
-# %% ../../nbs/commands/watch.ipynb #d133d328
+# %% ../../nbs/commands/watch.ipynb #765ebc69
 class _Ending:
     def __init__(self) -> None:
         self.stop, self._deadline = threading.Event(), math.inf
@@ -47,20 +48,17 @@ class _Ending:
             self._deadline = time.monotonic() + 3
             self.stop.set()
 
-    def wait_for(self, output: "Printer | Outbox") -> None:
+    def wait_for(self, output: "Printer | Outbox | Evidence") -> None:
         while not output.flush(0.1) and time.monotonic() < self._deadline:
             pass
 
 
-def _leftovers(out: Printer, hook: "Outbox | None") -> list[str]:
-    from firenb.outputs.outbox import name_of
+def _unprinted(printer: Printer, is_only_output: bool) -> list[str]:
+    if not printer.unwritten or (is_only_output and isinstance(printer.error, BrokenPipeError)):
+        return []
+    return [f"standard output missed {printer.unwritten} events: {printer.error or 'nothing read them'}"]
 
-    left = [f"{name_of(record)} is undelivered, and waits in {hook.folder}" for record in hook.close()] if hook else []
-    if out.unwritten and (hook or not isinstance(out.error, BrokenPipeError)):
-        left.append(f"standard output missed {out.unwritten} events: {out.error or 'nothing read them'}")
-    return left
-
-# %% ../../nbs/commands/watch.ipynb #86680c1e
+# %% ../../nbs/commands/watch.ipynb #6d79c883
 def watch(
     sources: Annotated[
         list[str] | None,
@@ -70,6 +68,11 @@ def watch(
     as_json: JsonFlag = False,
     config: Annotated[Path | None, Option(help="A TOML file of cameras, zones and rules.")] = None,
     webhook: Annotated[str | None, Option(metavar="URL", help="Post each event here too.")] = None,
+    notify: Annotated[
+        list[str] | None, Option(metavar="URL", help="An Apprise URL, for a phone, mail or chat.")
+    ] = None,
+    mqtt: Annotated[str | None, Option(metavar="URL", help="An MQTT broker, as for Home Assistant.")] = None,
+    out: Annotated[Path | None, Option(file_okay=False, help="A folder for a log, and each alarm's clip.")] = None,
     threads: Threads = 1,
     tiles: Annotated[int | None, Option(min=1, help="Also look at this many parts of each side.")] = None,
     size: Size = None,
@@ -80,34 +83,41 @@ def watch(
     """Raise alarms from cameras and videos. Ctrl-C or SIGTERM ends it."""
     from firenb.infer import watching
     from firenb.infer.cameras import Models, make_cameras, read_config
-    from firenb.outputs.webhook import Webhook
+    from firenb.outputs.settings import open_outputs
+    from firenb.outputs.watchdog import Watchdog, tell_systemd
 
     def complain(text: str) -> None:
         err.send(printable(f"error: {text}"))
 
+    def on_frame(*frame: Any) -> None:
+        for output in outputs:
+            output.see(*frame)
+
     cv2.setNumThreads(threads)
     getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # moved in 4.13; a missing webcam is a fault, told once
-    out, err, models, failed = Printer(sys.stdout), Printer(sys.stderr), Models(threads=threads), False
+    printer, err, models, failed = Printer(sys.stdout), Printer(sys.stderr), Models(threads=threads), False
     with exit_on(2, OSError, ValueError, TypeError):
-        options: dict[str, Any] = {"model": model, "tiles": tiles, "size": size, "webhook": webhook}
-        options["labels"] = labels and labels.split(",")
+        options: dict[str, Any] = {"model": model, "tiles": tiles, "size": size, "labels": labels and labels.split(",")}
+        options |= {"webhook": webhook, "notify": notify, "mqtt": mqtt, "out": out}
         settings = (read_config(config) if config else {}) | {key: value for key, value in options.items() if value}
-        cameras, folder = make_cameras(sources or (), settings, models), settings.get("outbox")
-        hook = Webhook(settings["webhook"], complain, folder and Path(folder)) if settings.get("webhook") else None
+        cameras = make_cameras(sources or (), settings, models)
+        watched = {each.name: each.watched(models.get(each.model, each.tiles, each.size)) for each in cameras}
+        watchdog, outputs = Watchdog(cameras), open_outputs(settings, watched, complain)
     ending = _Ending()
-    with contextlib.closing(watching.watch(cameras, models, ending.stop)) as events:
+    tell_systemd("READY=1")
+    with contextlib.closing(watching.watch(cameras, models, ending.stop, on_frame)) as events:
         for event in events:
-            if hook:
-                hook.send(event)
-            elif isinstance(out.error, BrokenPipeError):  # nobody is left to tell
+            if not outputs and isinstance(printer.error, BrokenPipeError):  # nobody is left to tell
                 break
-            out.send(json.dumps(event.to_dict()) if as_json else printable(_describe_event(event.to_dict())))
+            for output in (*outputs, watchdog):
+                output.send(event)
+            printer.send(json.dumps(event.to_dict()) if as_json else printable(_describe_event(event.to_dict())))
             failed |= (event.reason or "").startswith(watching.UNREADABLE)
-    if hook:
-        ending.wait_for(hook)
-    ending.wait_for(out)
-    for text in (left := _leftovers(out, hook)):
+    for each in (*reversed(outputs), printer):  # the evidence first, whose open clips end here
+        ending.wait_for(each)
+    left = [text for each in outputs for text in each.leave()] + _unprinted(printer, not outputs)
+    for text in left:
         complain(text)
     err.flush(0.5)
-    if failed or left or out.unwritten or (hook and hook.lost):
+    if failed or left or printer.unwritten or any(each.lost for each in outputs):
         raise typer.Exit(1)

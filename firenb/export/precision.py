@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CALIBRATION_PICTURES', 'STEPS', 'float32_graph', 'round_kernels', 'to_int8', 'to_float16', 'to_float32']
 
-# %% ../../nbs/export/precision.ipynb #f0927772
+# %% ../../nbs/export/precision.ipynb #d12ebf0a
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +17,7 @@ import onnx
 from onnx import numpy_helper
 from safetensors.torch import load_file
 
+from .adapter import attach_adapter, read_adapter
 from .graph import save_model, to_onnx
 from .rewrites import PIXELS, inline_flames, needed_for, pack_stem, skip_pixel_cast
 from ..infer.predictor import RUN_MODEL, RUN_WEIGHTS, Predictor
@@ -25,7 +26,7 @@ from ..measure.quiet import quiet
 from ..media.images import ImageLike, read_image, resize
 from ..models.registry import build
 
-# %% ../../nbs/export/precision.ipynb #8f5cd892
+# %% ../../nbs/export/precision.ipynb #d6141c73
 def float32_graph(model: Predictor) -> onnx.ModelProto:
     """A model's graph at full precision."""
     spec, path = model.spec, model.path
@@ -36,7 +37,10 @@ def float32_graph(model: Predictor) -> onnx.ModelProto:
         raise ValueError(f"{path} is in {precision} already")
     network = build(spec.name, len(spec.labels))
     network.load_state_dict(load_file(weights))
-    return to_onnx(network, spec.width, spec.height, any_shape=bool(spec.sizes))
+    graph = to_onnx(network, spec.width, spec.height, any_shape=bool(spec.sizes))
+    if adapter := read_adapter(onnx.load(path)):
+        attach_adapter(graph, adapter)
+    return graph
 
 # %% ../../nbs/export/precision.ipynb #f33d953e
 def _trunk(graph: onnx.GraphProto) -> list[str]:

@@ -80,10 +80,10 @@ class Models:
             self._loaded[key] = load(source, tiles=tiles or 1, **options)
         return self._loaded[key].resized(size) if size else self._loaded[key]
 
-# %% ../../nbs/infer/cameras.ipynb #d2a59c19
+# %% ../../nbs/infer/cameras.ipynb #2f864eea
 RULES = {each.name for each in fields(Rules)}
 SETTINGS = RULES | {each.name for each in fields(Camera)} - {"name", "rules"}
-TOP_ONLY = {"cameras", "webhook", "outbox"}
+TOP_ONLY = {"cameras", "webhook", "notify", "mqtt", "outbox", "out", "keep_mb", "clip_before", "clip_after"}
 KINDS: dict[str, Any] = {"source": str | int, "thresholds": dict, "ignore": list | dict, "model": str, "labels": list}
 KINDS |= dict.fromkeys(("verify", "second_look", "must_change", "stabilise"), bool) | {"tiles": int, "size": int}
 
@@ -117,9 +117,9 @@ def _camera(name: str, shared: dict[str, Any], own: dict[str, Any], models: Mode
     camera.watched(model)
     return camera
 
-# %% ../../nbs/infer/cameras.ipynb #b220e7c7
+# %% ../../nbs/infer/cameras.ipynb #d4dc0533
 def read_config(path: Path) -> dict[str, Any]:
-    """The settings in a TOML file. The paths of videos, models and the outbox start at its folder."""
+    """The settings in a TOML file. The paths of videos, models and outputs start at its folder."""
     with open_file(path) as file:
         try:
             config = tomllib.loads(file.read().decode("utf-8-sig"))
@@ -129,7 +129,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(listed, dict) or not all(isinstance(each, dict) for each in listed.values()):
         raise ValueError(f"{path}: give each camera a section, such as [cameras.yard]")
     for settings in (config, *listed.values()):
-        for key in ("source", "model", "outbox"):
+        for key in ("source", "model", "outbox", "out"):
             if isinstance(value := settings.get(key), str) and not is_live(value) and value not in shipped_models():
                 settings[key] = str(path.parent.absolute() / Path(value).expanduser())
     return config

@@ -6,14 +6,14 @@
 __all__ = ['NOTHING', 'Looks', 'CLOSE_UP', 'MIN_CLOSE_UP', 'MAX_INPUT', 'MIN_INTEREST', 'PATIENCE', 'Detections', 'classify',
            'detect', 'close_up', 'Looker']
 
-# %% ../../nbs/infer/looking.ipynb #0971bf71
+# %% ../../nbs/infer/looking.ipynb #a487ce62
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .alarms import Change, Rules, Zone, in_zones, touching
+from .alarms import Change, Rules, Zone, in_zones, paint_zone, touching
 from .motion import Motion, part
 from .predictor import Predictor
 
@@ -35,11 +35,11 @@ class Detections(NamedTuple):
 NOTHING = Detections(np.array([], str), np.zeros(0), np.zeros((0, 4)))
 Looks = dict[Hashable, Detections]  # of one frame, which several monitors with one model may share
 
-# %% ../../nbs/infer/looking.ipynb #51de11f1
+# %% ../../nbs/infer/looking.ipynb #1a6a8dc5
 def _painted(pixels: np.ndarray, zones: Sequence[Zone] | np.ndarray) -> np.ndarray:
     pixels = pixels.copy() if len(zones) else pixels
     for zone in zones:
-        part(pixels, np.asarray(zone))[:] = 114
+        paint_zone(pixels, zone, 114)
     return pixels
 
 
@@ -99,7 +99,7 @@ class _Lead:
         self.misses = 0 if len(here.scores) else self.misses + 1
         self.box = here.boxes[here.scores.argmax()] if len(here.scores) else self.box
 
-# %% ../../nbs/infer/looking.ipynb #d0afab1d
+# %% ../../nbs/infer/looking.ipynb #e68da8f5
 class _Search:
     def __init__(self) -> None:
         self.fatigue = np.zeros((0, 0), np.float32)  # 1 where it has just looked, fading by the frame
@@ -108,7 +108,7 @@ class _Search:
         """A small box at the place to look at, if any is worth it."""
         self.fatigue = 0.9 * self.fatigue if self.fatigue.shape == interest.shape else np.zeros_like(interest)
         for box in passed_over:
-            part(interest, np.asarray(box))[:] = 0
+            paint_zone(interest, box, 0)
         interest = np.sqrt(interest.clip(0) / MIN_INTEREST) * (1 - self.fatigue)
         if interest.max() < 1:
             return None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNREADABLE', 'Source', 'watch']
 
-# %% ../../nbs/infer/watching.ipynb #c72e5773
+# %% ../../nbs/infer/watching.ipynb #d36a908f
 import heapq
 import math
 import queue
@@ -15,7 +15,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .cameras import Camera, Models, make_cameras
-from .monitor import Event, Monitor
+from .monitor import Event, Monitor, OnFrame
 from .predictor import Predictor
 from ..media.files import MediaError
 from ..media.frames import Frame, read_frames
@@ -108,14 +108,20 @@ def _merge(streams: Iterable[Iterable[Event]], stop: threading.Event) -> Generat
             stop.set()
             thread.join(max(0, deadline - time.monotonic()))
 
-# %% ../../nbs/infer/watching.ipynb #c686056e
+# %% ../../nbs/infer/watching.ipynb #792512c0
 Source = str | int | Path | Camera
 
 
 def watch(
-    sources: Source | Sequence[Source], model: Predictor | Models | None = None, stop: threading.Event | None = None
+    sources: Source | Sequence[Source],
+    model: Predictor | Models | None = None,
+    stop: threading.Event | None = None,
+    on_frame: OnFrame | None = None,
 ) -> Generator[Event, None, None]:
-    """The events of files, webcams and URLs, until the files end, or you stop reading or set `stop`."""
+    """The events of files, webcams and URLs, until the files end, or you stop reading or set `stop`.
+
+    `on_frame` is called for each frame that is looked at, on its camera's thread.
+    """
     models, stop = model if isinstance(model, Models) else Models(model), stop or threading.Event()
     given = [sources] if isinstance(sources, Source) else sources
     cameras = [each for each in given if isinstance(each, Camera)]
@@ -125,7 +131,7 @@ def watch(
     for camera in cameras:
         predictor = models.get(camera.model, camera.tiles, camera.size)
         if is_live(camera.source):
-            streams.append(_watch_live(Monitor(camera, predictor, first_id=time.time_ns() // 10**6), stop))
+            streams.append(_watch_live(Monitor(camera, predictor, time.time_ns() // 10**6, on_frame), stop))
         else:
-            files.append(_watch_file(Monitor(camera, predictor), stop))
+            files.append(_watch_file(Monitor(camera, predictor, on_frame=on_frame), stop))
     return _merge([heapq.merge(*files, key=lambda event: event.time), *streams], stop)

@@ -37,7 +37,7 @@ IMAGE_SUFFIXES = {
 }
 RAW_SUFFIXES = {".dng", ".cr2", ".cr3", ".nef", ".nrw", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw"}
 
-# %% ../../nbs/media/images.ipynb #5b0833c5
+# %% ../../nbs/media/images.ipynb #daa1ebef
 class UnknownFormatError(MediaError):
     """The file is in none of the formats that firenb reads."""
 
@@ -68,7 +68,7 @@ def _is_preview(image: Image.Image) -> bool:
 
 
 def _note_colour_codes(image: Image.Image, head: bytes) -> None:
-    """Record a PNG's or AVIF's primaries and transfer function, which Pillow leaves out, as pillow-heif does."""
+    """Record a PNG's or AVIF's primaries and transfer function, which Pillow leaves out, as pi-heif does."""
     found = None
     if image.format == "PNG":
         found = re.search(rb"(?s)\0\0\0\x04cICP(.)(.)", head.partition(b"IDAT")[0])
@@ -77,7 +77,7 @@ def _note_colour_codes(image: Image.Image, head: bytes) -> None:
     if found:
         image.info["nclx_profile"] = {"color_primaries": ord(found[1]), "transfer_characteristics": ord(found[2])}
 
-# %% ../../nbs/media/images.ipynb #5beef62e
+# %% ../../nbs/media/images.ipynb #74bb19bf
 @contextmanager
 def open_image(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     """Open a picture without decoding it. Failures to decode inside the block become `MediaError`s too."""
@@ -90,9 +90,9 @@ def open_image(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         if head.startswith(b"%PDF"):
             raise DocumentError(path, "a PDF is not read; export its pictures or pages as JPEG or PNG")
         if head[4:8] == b"ftyp":  # the container of AVIF and HEIC; the plug-in is slow to import
-            import pillow_heif
+            import pi_heif
 
-            pillow_heif.register_heif_opener()
+            pi_heif.register_heif_opener()
             formats = ("AVIF", "HEIF")
         try:
             with Image.open(file, formats=formats) as image:

@@ -5,51 +5,60 @@
 # %% auto #0
 __all__ = ['BLAMES_THE_EVENT', 'post', 'Webhook']
 
-# %% ../../nbs/outputs/webhook.ipynb #453f627d
-import base64
-import hashlib
-from collections.abc import Sequence
+# %% ../../nbs/outputs/webhook.ipynb #02d52080
+import re
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import requests
 
-from ..infer.monitor import Event
 from ..media.web import explain, trusted_certificates
-from .outbox import PAUSES, Complain, Outbox, Record, RefusedError, default_folder
+from .outbox import EVENTS, PAUSES, Complain, Outbox, Record, RefusedError, outbox_for
 
-# %% ../../nbs/outputs/webhook.ipynb #c73557e9
+# %% ../../nbs/outputs/webhook.ipynb #8e8e4c5e
 BLAMES_THE_EVENT = (400, 413, 415, 422)
 
 
-def post(url: str, record: Record) -> None:
+def post(url: str, record: Record, headers: Mapping[str, str] | None = None) -> None:
     """Deliver one event, or raise an error that does not show the URL."""
     try:  # a redirect would turn the POST into a GET, and lose the event
         with requests.post(
-            url, json=record, timeout=10, allow_redirects=False, stream=True, verify=trusted_certificates()
+            url,
+            json=record,
+            headers=headers,
+            timeout=10,
+            allow_redirects=False,
+            stream=True,
+            verify=trusted_certificates(),
         ) as response:
             status = response.status_code
     except Exception as error:
         raise ConnectionError(f"webhook: {explain(error)}") from None
     if status in BLAMES_THE_EVENT and "snapshot" in record:
-        post(url, {key: value for key, value in record.items() if key != "snapshot"})
+        post(url, {key: value for key, value in record.items() if key != "snapshot"}, headers)
     elif status >= 300:
         raise (RefusedError if status in BLAMES_THE_EVENT else ConnectionError)(f"webhook: status {status}")
 
-# %% ../../nbs/outputs/webhook.ipynb #ed1c4ab1
+# %% ../../nbs/outputs/webhook.ipynb #58f4c60d
 class Webhook(Outbox):
-    """Posts events. Each URL has its own outbox below `folder`, so no receiver gets what was meant for another."""
+    """Posts `events`, with `headers`. Its outbox is below `folder`."""
 
     def __init__(
-        self, url: str, complain: Complain, folder: Path | None = None, pauses: Sequence[float] = PAUSES
+        self,
+        url: str,
+        complain: Complain,
+        folder: Path | None = None,
+        pauses: Sequence[float] = PAUSES,
+        *,
+        events: Collection[str] = EVENTS,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         if not str(url).lower().startswith(("http://", "https://")):
             raise ValueError("a webhook's URL must start with http:// or https://")
-        name = f"webhook-{hashlib.sha256(url.encode()).hexdigest()[:16]}"
-        super().__init__((folder or default_folder()) / name, partial(post, url), complain, pauses)
-
-    def send(self, event: Event) -> None:
-        record = event.to_dict()
-        if event.result:
-            record["snapshot"] = base64.b64encode(event.result.jpeg(1280)).decode()
-        self.put(record)
+        for name, value in (headers or {}).items():
+            if not (isinstance(value, str) and re.fullmatch(r"[\w-]+\n[!-~][ -~]*", f"{name}\n{value}", re.ASCII)):
+                raise ValueError("a webhook's header must have a word for its name, and a line of ASCII in quotes")
+        super().__init__(
+            outbox_for("webhook", url, folder), partial(post, url, headers=headers), complain, pauses, events
+        )
