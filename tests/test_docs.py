@@ -113,4 +113,6 @@ def test_the_site_has_a_page_for_each_notebook_and_leaves_the_readme_alone():
     for notebook in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
         page = (ROOT / "_docs" / notebook.relative_to(ROOT / "nbs").with_suffix(".html")).read_text("utf-8")
         assert not re.search(r"<(script|link)[^>]*=.https?://", page), notebook
+    tour = (ROOT / "_docs/index.html").read_text("utf-8")
+    assert "three paths" in tour and 'blocks/conv.html"' in tour, "nbdev drops a first cell's text unless told not to"
     assert (ROOT / "README.md").read_bytes() == readme

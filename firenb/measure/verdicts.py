@@ -15,10 +15,10 @@ def ratio(part: float, whole: float) -> float:
     """`part / whole`, or NaN if there is no whole."""
     return float(part / whole) if whole else math.nan
 
-# %% ../../nbs/measure/verdicts.ipynb #398a1b4b
+# %% ../../nbs/measure/verdicts.ipynb #33d9770b
 def verdict_scores(truth: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None = None) -> dict[str, float]:
     """Rates from two boolean arrays, with an optional weight for each picture."""
-    tn, fp, fn, tp = np.bincount(2 * truth.astype(int) + predicted, weights, minlength=4)
+    tn, fp, fn, tp = np.bincount(2 * truth.astype(int) + predicted, weights, minlength=4).tolist()
     tpr, fpr = ratio(tp, tp + fn), ratio(fp, fp + tn)
     return {
         "TPR": tpr,
