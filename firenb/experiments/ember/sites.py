@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FALSE_ALARMS', 'COMPOSITES', 'Outcome', 'Site', 'with_flame', 'site_tuning', 'site_table']
 
-# %% ../../../nbs/experiments/ember/sites.ipynb #2dd9a823
+# %% ../../../nbs/experiments/ember/sites.ipynb #9a285f4f
 import itertools
 import tempfile
 import time
@@ -23,7 +23,7 @@ from .tables import measured
 from ..study import Study
 from ...finetune.tuning import fine_tune
 from ...finetune.views import vary
-from ...infer.alarms import touching
+from ...infer.boxes import pairwise_iou
 from ...infer.predictor import Predictor, load
 from ...measure.breakdowns import Rows, share
 from ...measure.clips import read_clips
@@ -31,8 +31,8 @@ from ...media.images import read_image
 from ...media.jpeg import from_jpeg, to_jpeg
 from ...train.runs import Run
 
-# %% ../../../nbs/experiments/ember/sites.ipynb #77dde326
-FALSE_ALARMS, COMPOSITES = 30, 150
+# %% ../../../nbs/experiments/ember/sites.ipynb #fd62a21e
+FALSE_ALARMS, COMPOSITES = 30, 400
 
 
 class Site(NamedTuple):
@@ -72,7 +72,7 @@ def _mixed(corpus: Corpus) -> Site:
     kinds = [thin([each for each in photos if each.present["fire"] is burns], 50) for burns in (True, False)]
     return Site("fire and calm", [*itertools.chain(*kinds)], [])
 
-# %% ../../../nbs/experiments/ember/sites.ipynb #525aca27
+# %% ../../../nbs/experiments/ember/sites.ipynb #9a674fef
 def with_flame(
     model: Predictor, pixels: np.ndarray, flame: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -84,7 +84,8 @@ def with_flame(
 
 def _finds(model: Predictor, pixels: np.ndarray, flame: np.ndarray) -> bool:
     result = model(pixels)
-    return bool((touching(np.asarray(result.boxes), flame) & (np.array(result.labels, str) == "fire")).any())
+    fires = np.asarray(result.boxes)[np.array(result.labels, str) == "fire"]
+    return bool((pairwise_iou(fires, flame[None]) >= 0.3).any())
 
 
 Outcome = tuple[str, object, bool]  # a score's name, a scene, and whether the model said yes
