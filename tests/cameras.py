@@ -43,7 +43,7 @@ class RedSpots:
     def __init__(self, **spec):
         self.spec, self.calls = replace(ModelSpec("red spots", ("fire",), 64, 64, (0.5,)), **spec), 0
 
-    def __call__(self, pixels, least=None):
+    def __call__(self, pixels, min_probability=None):
         self.calls += 1
         red, _, blue = cv2.split(cv2.resize(pixels, (64, 64), interpolation=cv2.INTER_AREA))
         redness = cv2.subtract(red, blue)
@@ -52,7 +52,10 @@ class RedSpots:
         boxes = [[0, 0, 1, 1]] + [np.r_[stats[index, :2], stats[index, :2] + stats[index, 2:4]] / 64 for index in found]
         scores = [[0]] + [[redness[parts == index].max() / 255] for index in found]
         return interpret(
-            self.outputs(np.float32(boxes), np.float32(scores)), self.spec, read_image(pixels), least=least
+            self.outputs(np.float32(boxes), np.float32(scores)),
+            self.spec,
+            read_image(pixels),
+            min_probability=min_probability,
         )
 
     def resized(self, size):

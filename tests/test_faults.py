@@ -69,8 +69,8 @@ def test_a_model_that_cannot_see_fire_has_to_be_asked_for(tmp_path):
 
 def test_any_error_in_one_file_is_its_fault_alone(tmp_path):
     class Fussy(RedSpots):
-        def __call__(self, pixels, least=None):
-            return super().__call__(pixels, least) if pixels.shape[1] <= 64 else 1 / 0
+        def __call__(self, pixels, min_probability=None):
+            return super().__call__(pixels, min_probability) if pixels.shape[1] <= 64 else 1 / 0
 
     videos = [write_video(tmp_path / f"{wide}.mp4", [view(True, wide) for _ in range(30)]) for wide in (96, 64)]
     cameras = [Camera(each.name, str(each), must_change=False) for each in videos]

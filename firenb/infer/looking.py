@@ -35,7 +35,7 @@ class Detections(NamedTuple):
 NOTHING = Detections(np.array([], str), np.zeros(0), np.zeros((0, 4)))
 Looks = dict[Hashable, Detections]  # of one frame, which several monitors with one model may share
 
-# %% ../../nbs/infer/looking.ipynb #1a6a8dc5
+# %% ../../nbs/infer/looking.ipynb #9484f0cb
 def _painted(pixels: np.ndarray, zones: Sequence[Zone] | np.ndarray) -> np.ndarray:
     pixels = pixels.copy() if len(zones) else pixels
     for zone in zones:
@@ -49,15 +49,17 @@ def classify(model: Predictor, pixels: np.ndarray, labels: Sequence[str], rules:
     return Detections(np.array(labels), np.array(scores), np.tile([0.0, 0, 1, 1], (len(labels), 1)))
 
 
-def detect(model: Predictor, pixels: np.ndarray, region: np.ndarray, least: float, rules: Rules) -> Detections:
-    """The boxes in a region of the frame, from a probability of `least`, and outside the ignore zones."""
+def detect(
+    model: Predictor, pixels: np.ndarray, region: np.ndarray, min_probability: float, rules: Rules
+) -> Detections:
+    """The boxes in a region of the frame, from a probability of `min_probability`, and outside the ignore zones."""
     view, found = part(pixels, region), NOTHING
     for _ in range(2):
-        result = model(view, least=least)
+        result = model(view, min_probability=min_probability)
         inside = np.asarray(result.boxes, float) / ((result.width, result.height) * 2)
         boxes = np.tile(region[:2], 2) + inside * np.tile(region[2:] - region[:2], 2)
         seen, ignored = (
-            Detections(np.array(result.labels, str), result.box_chances(), boxes),
+            Detections(np.array(result.labels, str), result.box_probabilities(), boxes),
             np.zeros(len(boxes), bool),
         )
         for label, zones in rules.ignore.items():
@@ -118,7 +120,7 @@ class _Search:
         part(self.fatigue, peak + np.r_[-reach, reach])[:] = 1
         return peak
 
-# %% ../../nbs/infer/looking.ipynb #832cc979
+# %% ../../nbs/infer/looking.ipynb #a1de4983
 class Looker:
     """Looks at one camera's frames, for the labels in `thresholds`."""
 
@@ -159,9 +161,9 @@ class Looker:
         return found
 
     def _detect(self, model: Predictor, pixels: np.ndarray, region: np.ndarray, looks: Looks) -> Detections:
-        least = self.rules.least * min(self.thresholds.values())
-        if (key := (model is self.model, least, *region.tolist())) not in looks:
-            looks[key] = detect(model, pixels, region, least, self.rules)
+        min_probability = self.rules.least * min(self.thresholds.values())
+        if (key := (model is self.model, min_probability, *region.tolist())) not in looks:
+            looks[key] = detect(model, pixels, region, min_probability, self.rules)
         cuts = [self.rules.least * self.thresholds.get(label, np.inf) for label in looks[key].labels]
         return looks[key].only(looks[key].scores >= cuts)
 

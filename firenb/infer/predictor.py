@@ -103,7 +103,7 @@ def _placed(result: Result, source: str, frame: Frame) -> Result:
     result.source, result.frame, result.time = source, frame.number, frame.time
     return result
 
-# %% ../../nbs/infer/predictor.ipynb #380cf08f
+# %% ../../nbs/infer/predictor.ipynb #e17c8726
 class Predictor:
     """A loaded model. Call it on a picture, or `stream` a video through it. Threads may share one."""
 
@@ -141,7 +141,12 @@ class Predictor:
         return other
 
     def __call__(
-        self, image: ImageLike, confidence: float | None = None, *, least: float | None = None, bgr: bool = False
+        self,
+        image: ImageLike,
+        confidence: float | None = None,
+        *,
+        min_probability: float | None = None,
+        bgr: bool = False,
     ) -> Result:
         """Look at a path, a PIL image or an H×W×3 uint8 RGB array. `confidence` is the least score of a box.
 
@@ -150,7 +155,7 @@ class Predictor:
         if bgr and isinstance(image, np.ndarray):
             image = cv2.cvtColor(read_image(image).pixels, cv2.COLOR_BGR2RGB)
         result = self._predict(
-            read_image(image, self._still_side), not isinstance(image, np.ndarray), confidence, least
+            read_image(image, self._still_side), not isinstance(image, np.ndarray), confidence, min_probability
         )
         result.source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
         return result
@@ -178,19 +183,21 @@ class Predictor:
         side = min(self.spec.sizes or ())
         return self._run(resize(part, side, side), not self._defers_flames)
 
-    def _predict(self, picture: Picture, still: bool, confidence: float | None, least: float | None = None) -> Result:
+    def _predict(
+        self, picture: Picture, still: bool, confidence: float | None, min_probability: float | None = None
+    ) -> Result:
         if confidence is not None and not 0 <= confidence <= 1:
             raise ValueError(f"confidence must be between 0 and 1, not {confidence}")
         if self.tiles > 1:
             outputs = look_in_tiles(lambda part: self._run(self._prepare(part, picture)), picture.pixels, self.tiles)
-            return interpret(outputs, self.spec, picture, confidence, least)
+            return interpret(outputs, self.spec, picture, confidence, min_probability)
         pixels = self._prepare(picture.pixels, picture)
         if self.spec.superpixels:
             return _by_superpixels(self._run, pixels, self.spec, picture)
         outputs = self._run(pixels, not self._defers_flames)
         if still and self._takes_close_ups and max(picture.width, picture.height) >= LARGE * self._side:
             outputs = add_close_ups(self._look_closely, picture.pixels, outputs, self.spec.labels.index("fire"))
-        result = interpret(outputs, self.spec, picture, confidence, least)
+        result = interpret(outputs, self.spec, picture, confidence, min_probability)
         if self._defers_flames:
             result.find_flames = lambda: self._run(pixels)["flames"]
         return result

@@ -107,7 +107,7 @@ class Result:
         whole = (region_means(mask, segments) > 0.5)[segments].astype(np.float32)
         return replace(self, find_flames=whole.copy, mask_threshold=0.5, regions=segments)
 
-    def box_chances(self) -> np.ndarray:
+    def box_probabilities(self) -> np.ndarray:
         """The boxes' scores on the thresholds' scale. They differ from `scores` only for an Ember of format 3."""
         labels, probabilities = np.array(self.labels, str), np.array(self.scores, float)
         for label in set(self.labels or ()):
@@ -197,13 +197,13 @@ def _add_boxes(result: Result, spec: ModelSpec, boxes: np.ndarray, by_label: np.
     result.boxes = np.concatenate(corners)[order] * np.array([result.width, result.height] * 2, np.float32)
     result.scores, result.labels = scores[order], [labels[index] for index in order]
 
-# %% ../../nbs/infer/result.ipynb #91d57052
+# %% ../../nbs/infer/result.ipynb #d8597130
 def interpret(
     outputs: dict[str, np.ndarray],
     spec: ModelSpec,
     picture: Picture,
     confidence: float | None = None,
-    least: float | None = None,
+    min_probability: float | None = None,
 ) -> Result:
     """Turn the outputs for one picture, without their batch axis, into a `Result`."""
     by_label = np.ascontiguousarray(outputs["scores"].T) if "scores" in outputs else None
@@ -217,7 +217,8 @@ def interpret(
     if by_label is not None:
         boxes, found = outputs["boxes"].clip(0, 1), []
         for index, scores in enumerate(by_label):
-            threshold, given = spec.thresholds[index] if least is None else least, probabilities[index]
+            threshold = spec.thresholds[index] if min_probability is None else min_probability
+            given = probabilities[index]
             if spec.calibration:
                 cut = threshold if confidence is None else confidence
                 found.append(_pooled(boxes, scores, cut, spec.calibration[index]))
