@@ -18,7 +18,7 @@ from ..infer.predictor import Predictor, open_session
 from ..infer.result import interpret, odds_of
 from ..media.images import read_image, resize
 
-# %% ../../nbs/finetune/cells.ipynb #97589c1e
+# %% ../../nbs/finetune/cells.ipynb #bea15262
 WIDTHS = (128, 160, 192)  # features at each level; rows are padded to the last
 
 
@@ -28,7 +28,7 @@ class Cases(NamedTuple):
     label: np.ndarray  # N: its place in the model's labels
     present: np.ndarray  # N
     logit: np.ndarray  # N: of the calibrated probability
-    count: np.ndarray  # N: how many of the cells, which come in the cases' order, are its own
+    count: np.ndarray  # type: ignore[assignment]  # N: how many of the cells, which come in order, are its own
     level: np.ndarray  # M
     score: np.ndarray  # M: the cell's logit for its case's label
     features: np.ndarray  # M×192
@@ -41,7 +41,7 @@ class Cases(NamedTuple):
 def join(parts: Sequence[Cases]) -> Cases:
     return Cases(*map(np.concatenate, zip(*parts, strict=True)))
 
-# %% ../../nbs/finetune/cells.ipynb #e8b01aad
+# %% ../../nbs/finetune/cells.ipynb #412835bf
 class CellReader:
     """Runs an Ember, and keeps the features."""
 
@@ -74,4 +74,4 @@ class CellReader:
             for row, (cell, level) in enumerate(zip(best, levels, strict=True)):
                 features[row, : WIDTHS[level]] = rows[level][cell - starts[level]]
             whole = ([index], [present[label]], np.log(odds_of(np.array([chance]))), [len(best)])
-            yield Cases(*map(np.array, whole), levels, np.log(odds_of(own[best])), features)
+            yield Cases._make([*map(np.array, whole), levels, np.log(odds_of(own[best])), features])

@@ -102,7 +102,7 @@ def _at_site(site: Site, model: Predictor, shipped: Predictor, flames: Sequence[
     later, rng = [each for each in site.later if _alarms(shipped, each[1])], np.random.default_rng(0)
     yield from (("later frames with an alarm", scene, _alarms(model, pixels)) for scene, pixels in later)
     for scene, pixels in itertools.islice(itertools.cycle(later), COMPOSITES):
-        flame = flames[rng.integers(len(flames))]
+        flame = flames[int(rng.integers(len(flames)))]
         yield "composites found", scene, _finds(model, *with_flame(shipped, pixels, flame, rng))
 
 
