@@ -55,7 +55,7 @@ def outline(pixels: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         pen.rectangle(box, outline="cyan", width=2)
     return np.array(image)
 
-# %% ../../nbs/report/activations.ipynb #cc26d0d2
+# %% ../../nbs/report/activations.ipynb #2c9d9b1a
 def show_panels(
     panels: Mapping[str, np.ndarray], columns: int = 6, inches: float = 1.6, limits: tuple[float, float] | None = None
 ) -> Image.Image:
@@ -65,7 +65,7 @@ def show_panels(
     figure = Plot(figsize=(inches * columns + 1.0 * bool(limits), (inches + 0.25) * rows), layout="compressed")
     for number, (title, panel) in enumerate(panels.items(), 1):
         axis = figure.add_subplot(rows, columns, number)
-        axis.imshow(panel, "viridis").set_clim(limits or (None, None))
+        axis.imshow(panel, "viridis").set_clim(limits)
         axis.set_title(title, size=9)
         axis.axis("off")
     if limits:
