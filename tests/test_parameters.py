@@ -93,6 +93,7 @@ def test_the_how_to_adds_a_variant_in_under_20_lines(tmp_path):
     assert len([line for line in code if line.strip() and not line.startswith("#|")]) < 20
     papermill("howto/own_variant.ipynb", tmp_path)
     scores, gaps = (pd.read_csv(*tmp_path.glob(f"reports/**/{name}.csv")) for name in ("table3", "table3-gaps"))
-    assert scores["model"][1] == gaps["to"].item() == "lightweight-eca" and "paired" not in gaps
+    assert scores["model"][1] == gaps["to"].item() == "lightweight-eca" and gaps["paired"].item()
+    assert gaps["seeds"].item() == "3 and 3"
     assert scores["parameters"][1] < scores["parameters"][0]
     assert gaps["gain"].item() == pytest.approx(scores["mAP"][1] - scores["mAP"][0], abs=2e-3)

@@ -203,9 +203,10 @@ def test_a_paired_test_needs_no_weights_and_says_when_it_has_no_predictions(stud
     for run in runs.values():
         shutil.rmtree(run.folder / "weights")
     old, new = (run.scores("boxes")["scores"]["fire/A"]["value"] for run in runs.values())
-    (paired,) = compare(study(), runs, 0, "fire/A").to_dict("records")
+    seeded = {name: [run] for name, run in runs.items()}
+    (paired,) = compare(study(), seeded, "fire/A").to_dict("records")
     (runs["0"].folder / "scores/boxes.npz").unlink()
-    (unpaired,) = compare(study(force=True), runs, 0, "fire/A").to_dict("records")
-    assert paired["gain"] == unpaired["gain"] == pytest.approx(new - old)
-    assert "paired" not in paired and not unpaired["paired"]
+    (unpaired,) = compare(study(force=True), seeded, "fire/A").to_dict("records")
+    assert paired["gain"] == unpaired["gain"] == round(new - old, 4)
+    assert paired["paired"] and not unpaired["paired"] and "one seed" in paired["obstacles"]
     assert paired["high"] - paired["low"] < unpaired["high"] - unpaired["low"]

@@ -28,6 +28,7 @@ from firenb.train.runs import train
 
 CLASSIFIER = Recipe("shufflenet-onfire", "boxes", ("fire",), size=64, epochs=3, batch=16)
 DETECTOR = Recipe("yolov5s-lightweight", "boxes", size=128, epochs=3, batch=16, augment=Augment(mosaic=0.5))
+LOGGED = replace(CLASSIFIER, log_steps=True)
 
 KILLED_IN_EPOCH_2 = """
 import os, signal, sys, pathlib, lightning
@@ -54,7 +55,7 @@ def without_times(history):
     return [{name: value for name, value in row.items() if not name.endswith("_s")} for row in history]
 
 
-@pytest.mark.parametrize("recipe", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
+@pytest.mark.parametrize("recipe", [LOGGED, DETECTOR], ids=["classifier", "detector"])
 def test_a_killed_run_ends_as_an_unbroken_one(corpus, tmp_path, recipe):
     command = [sys.executable, "-c", KILLED_IN_EPOCH_2, repr(recipe), corpus.folder, tmp_path / "broken"]
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
@@ -67,6 +68,13 @@ def test_a_killed_run_ends_as_an_unbroken_one(corpus, tmp_path, recipe):
         without_times(resumed.history), without_times(unbroken.history), equal_nan=True, rtol=0, atol=0
     )
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
+    assert resumed.steps == unbroken.steps and bool(resumed.steps) == bool(recipe.log_steps)
+
+
+def test_the_logged_steps_make_up_each_epochs_loss(few, tmp_path):
+    run = train(replace(LOGGED, batch=8), few, tmp_path)
+    means = run.steps.sum(axis=1).to_numpy().reshape(3, 2).mean(1)
+    assert means.tolist() == pytest.approx(run.history["loss"].tolist(), rel=1e-3)
 
 
 def test_a_run_killed_after_its_last_epoch_is_not_trained_again(corpus, tmp_path):

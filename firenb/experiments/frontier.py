@@ -35,7 +35,7 @@ from ..report.results import score_columns
 from ..report.style import COLOURS, Plot, error_bars, style
 from ..train.runs import Run, export_untrained
 
-# %% ../../nbs/experiments/frontier.ipynb #25963cfa
+# %% ../../nbs/experiments/frontier.ipynb #a7380c12
 PANELS = {  # a column, its test set and score, and its axis label
     "mAP": ("boxes", "boxes/mAP", "boxes: mAP@0.5"),
     "verdict": ("boxes", "fire/balanced", "fire verdict: balanced accuracy"),
@@ -50,6 +50,7 @@ class Entry(NamedTuple):
     name: str
     tested: dict[str, dict[str, Any]]
     make: Callable[[], Judge]
+    shape: str = ""  # all that its time depends on, if that does not depend on its weights
 
 
 def _model(run: Run) -> Judge:
@@ -68,7 +69,7 @@ def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:
         family, name, {key.removesuffix(":random"): each for key, each in tested.items()}, partial(_model, run)
     )
 
-# %% ../../nbs/experiments/frontier.ipynb #9868418e
+# %% ../../nbs/experiments/frontier.ipynb #d623604f
 def entries(study: Study) -> Iterator[Entry]:
     """The models, as the other studies have stored them."""
     ghost, onfire, ember = (study.stored(name) for name in ("ghost-yolo", "onfire", "ember"))
@@ -79,7 +80,7 @@ def entries(study: Study) -> Iterator[Entry]:
     yield _entry(ghost, "Ghost paper", ghost.run(profile.detector), "yolov5s-lightweight, shipped")
     variants = [*pruning_runs(onfire), *(run for run in nasnet_runs(onfire) if run.recipe.trunk)]
     for run in {run.folder: run for run in (*frame_runs(onfire), *variants, *region_runs(onfire))}.values():
-        yield _entry(onfire, "OnFire paper", run)
+        yield _entry(onfire, "OnFire paper", run)._replace(shape=f"{run.recipe.model} at {run.recipe.input_size} px")
     for name, recipe in {"shufflenet-onfire": profile.classifier, "superpixels": profile.localiser}.items():
         yield _entry(onfire, "OnFire paper", onfire.run(recipe), f"{name}, shipped")
     for name, file in {"authors' frames": "shufflenet_ff.pt", "authors' regions": "shufflenet_sp.pt"}.items():
@@ -94,7 +95,7 @@ def _yolo11n(size: int) -> Judge:
     with tempfile.TemporaryDirectory() as folder:
         return untrained_yolo("yolo11n", (size, size), Path(folder))
 
-# %% ../../nbs/experiments/frontier.ipynb #0096da0c
+# %% ../../nbs/experiments/frontier.ipynb #913d12ba
 def _race(study: Study, field: list[Entry]) -> dict[str, Any]:
     pictures = timing_pictures(study)
     frames = [cv2.resize(read_image(each).pixels, (640, 480)) for each in pictures[:: len(pictures) // 16]]
@@ -110,12 +111,12 @@ def frontier(study: Study) -> pd.DataFrame:
     """Each model's median time with its quartiles, and its test scores with their 95% intervals."""
     field = {entry.name: entry for entry in entries(study)}
     inputs = {
-        name: next(iter(entry.tested.values()))["scores"].get("fire/A", {}).get("value")
+        name: entry.shape or next(iter(entry.tested.values()))["scores"].get("fire/A", {}).get("value")
         for name, entry in field.items()
     }
     record, rows = study.measure("race", inputs, partial(_race, study, list(field.values()))), []
     for name, times in record["ms"].items():
-        family, _, tested, _ = ("untrained peers", "", {}, None) if name.startswith("yolo26n") else field[name]
+        family, _, tested, *_ = ("untrained peers", "", {}) if name.startswith("yolo26n") else field[name]
         row = {"family": family, "model": name} | dict(zip(("ms", "ms low", "ms high"), times, strict=True))
         for column, (where, score, _) in PANELS.items():
             row |= score_columns(tested[where], {column: score}) if where in tested else {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SETS', 'STANDARD', 'DEMO', 'PAPER', 'PROFILES', 'OnFire', 'Profile']
 
-# %% ../../nbs/experiments/profiles.ipynb #84189a99
+# %% ../../nbs/experiments/profiles.ipynb #6db1b376
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,22 +14,25 @@ from ..data.augment.settings import PLAIN, Augment
 from ..data.regions import Regions
 from ..models.ember import EMBER_THAWED
 from ..models.shufflenet import ShuffleNet
-from ..models.yolo import Yolo
+from ..models.yolo import VARIANTS, Yolo
 from ..train.recipe import Recipe
 
-# %% ../../nbs/experiments/profiles.ipynb #2073a4ca
+# %% ../../nbs/experiments/profiles.ipynb #f8b435a4
 @dataclass(frozen=True)
 class OnFire:
     """How the OnFire paper's networks are trained. Each recipe's `model` is replaced by each of its family."""
 
     shufflenet: Recipe
+    retraining: Recipe  # after each cut of the pruning loop
     nasnet: Recipe
     earlier: Recipe
     regions: Regions  # what each recipe sees in place of frames, for Tables IV and VI
     trunks: tuple[Recipe, ...] = ()  # distilled for the largest network of each width
+    region_trunk: Recipe | None = None  # for a pruning loop of its own, from which ShuffleNet starts on superpixels
+    region_epochs: int | None = None  # for every network on superpixels; by default, as many as on frames
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
-# %% ../../nbs/experiments/profiles.ipynb #79e7d0ce
+# %% ../../nbs/experiments/profiles.ipynb #208c7cc2
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -47,8 +50,13 @@ class Profile:
     peer_epochs: int = 40  # of YOLO11n, on the first corpus; 0 for no peer
     peer_size: int = 224
     timing_size: int = 640  # at which the Ghost paper's networks are timed
+    fewer_seeds: Mapping[str, int] = field(default_factory=dict)  # for a detector or a comparison, in place of three
 
-# %% ../../nbs/experiments/profiles.ipynb #52a0f2a6
+    def seeds(self, name: str) -> range:
+        """What is added to a recipe's seed for each run of a detector, of `alpha-iou`, or of `table1` to `table4`."""
+        return range(self.fewer_seeds.get(name, 3))
+
+# %% ../../nbs/experiments/profiles.ipynb #2356b698
 _PROTOCOL = Recipe(
     "shufflenet-onfire",
     "boxes",
@@ -68,6 +76,15 @@ _EARLIER = Recipe(
     "firenet", "boxes", ("fire",), 224, 30, optimiser="adamw", rate=0.0003, augment=replace(PLAIN, flip=0.5)
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
+_LAST_CONVOLUTION = replace(
+    _TRUNK,
+    model="shufflenet-v00",
+    size=224,
+    epochs=2,
+    augment=PLAIN,
+    trunk="authors",
+    thaw=(("student.body.conv5", "project"),),
+)
 
 # %% ../../nbs/experiments/profiles.ipynb #35bc4399
 _EMBER = Recipe(
@@ -212,7 +229,7 @@ _SCRATCH = Recipe(
     "ember", _EMBER.data, size=224, epochs=10, passes=2, batch=64, rate=0.005, decay=0.1, augment=_THIRD.augment
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #730c205e
+# %% ../../nbs/experiments/profiles.ipynb #293524c0
 SETS = "boxes+skies+photos"
 STANDARD = Profile(
     folder="",
@@ -232,19 +249,22 @@ STANDARD = Profile(
     localiser=Recipe("shufflenet-onfire", f"masks+{SETS}", ("fire",), **ShuffleNet.defaults(masks=True)),
     onfire=OnFire(
         shufflenet=_PROTOCOL,
+        retraining=replace(_PROTOCOL, epochs=5, rate=0.005, thaw=(("body.conv5", "body.fc"),)),
         nasnet=replace(_PROTOCOL, size=128, epochs=6, rate=0.005, pictures=3000),
         earlier=replace(_EARLIER, size=128, epochs=4, pictures=3000),
         regions=Regions(samples=10_000, window=64),
+        region_trunk=replace(_TRUNK, model="shufflenet-v00", size=224, epochs=9, augment=Augment(grow=True)),
         trunks=(
-            replace(_TRUNK, model="shufflenet-v00", size=224, epochs=9, augment=Augment(grow=True)),
+            _LAST_CONVOLUTION,
             *(replace(_TRUNK, model=name, size=128, epochs=5) for name in ("nasnet-v01", "nasnet-v05")),
         ),
     ),
     ember=_EMBER_STAGES,
     ablations={"Ember from scratch": _SCRATCH},
+    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table2", "table3", "table4"), 1),
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #4a955616
+# %% ../../nbs/experiments/profiles.ipynb #0e686be1
 _DEMO_AUGMENT = replace(_LARGE.augment, sides=(96, 128, 192))
 DEMO = Profile(
     folder="demo",
@@ -252,10 +272,11 @@ DEMO = Profile(
     classifier=replace(STANDARD.classifier, size=96, epochs=8, batch=16),
     lookout=replace(STANDARD.lookout, size=128, epochs=3, batch=16),
     comparison=replace(STANDARD.comparison, size=64, epochs=3),
-    powers=replace(STANDARD.powers, size=64, epochs=3),
+    powers=replace(STANDARD.powers, size=64, epochs=3, log_steps=True),
     localiser=replace(STANDARD.localiser, data="masks", size=96, epochs=3, batch=32, regions=Regions(800, 20, 32, 0.4)),
     onfire=OnFire(
         shufflenet=replace(_PROTOCOL, size=64, epochs=2),
+        retraining=replace(_PROTOCOL, size=64, epochs=2),
         nasnet=replace(_PROTOCOL, size=64, epochs=2),
         earlier=replace(_EARLIER, size=64, epochs=2),
         regions=Regions(200, 20, 64),
@@ -276,9 +297,10 @@ DEMO = Profile(
     ),
     peer_epochs=0,
     timing_size=64,
+    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table2", "table3", "table4"), 1),
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #09a5ddbf
+# %% ../../nbs/experiments/profiles.ipynb #baee5ebc
 _GHOST_PAPER = Recipe(
     "yolov5s-lightweight",
     "boxes:random",
@@ -295,15 +317,16 @@ PAPER = Profile(
     folder="paper",
     detector=_GHOST_PAPER,
     comparison=_GHOST_PAPER,
-    powers=_GHOST_PAPER,
+    powers=replace(_GHOST_PAPER, log_steps=True),
     lookout=replace(_GHOST_PAPER, data="lookout", labels=("smoke",)),
     classifier=_ONFIRE_PAPER,
     ember=_EMBER_STAGES,
     localiser=replace(_ONFIRE_PAPER, data="masks", regions=_PAPER_REGIONS),
     onfire=OnFire(
         shufflenet=_ONFIRE_PAPER,
+        retraining=_PROTOCOL,
         nasnet=_PROTOCOL,
-        earlier=_EARLIER,
+        earlier=replace(_EARLIER, epochs=_PROTOCOL.epochs),
         regions=_PAPER_REGIONS,
         trunks=tuple(replace(_TRUNK, model=name, size=224, epochs=200) for name in ("nasnet-v01", "nasnet-v05")),
     ),

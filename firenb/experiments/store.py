@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['MACHINE', 'Store', 'MakingStore']
 
-# %% ../../nbs/experiments/store.ipynb #b5b3e859
+# %% ../../nbs/experiments/store.ipynb #0b66f5b7
 import hashlib
 import json
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def _texts(inputs: Any) -> list[str]:
 def _newest_first(records: Sequence[Path]) -> list[Path]:
     return sorted(records, key=lambda path: (read_record(path)["finished"], len(str(path)), path), reverse=True)
 
-# %% ../../nbs/experiments/store.ipynb #0527c796
+# %% ../../nbs/experiments/store.ipynb #c2264530
 class Store:
     """A folder of results, from which to read. With `accept`, they are taken to be the work of today's code."""
 
@@ -52,8 +53,15 @@ class Store:
             found = _newest_first([*self.folder.glob(f"{recipe.key}-*/run.json")])
             validated = any(read_record(path)["data"]["val"] for path in found)
             probes = [path.with_name(PROBE) for path in found]
-            self._known[recipe] = Run(self._choose(probes, probe_training(recipe, validated), recipe.key).parent)
+            self._known[recipe] = Run(self._choose(probes, self._probe_of(recipe, validated), recipe.key).parent)
         return self._known[recipe]
+
+    def _probe_of(self, recipe: Recipe, validated: bool) -> Probe:
+        """A probe takes no seed, and of the run that it starts from only the network, so seeds share one."""
+        alike = replace(recipe, seed=0, start=recipe.start and recipe.start.rsplit("-", 2)[0]), validated
+        if alike not in self._known:
+            self._known[alike] = probe_training(recipe, validated)
+        return self._known[alike]
 
     def scores(self, run: Run, name: str, samples: Callable[[], Sequence[Sample]]) -> dict[str, Any]:
         """A run's evaluation on a test set."""

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['DEMO_MARK', 'OWN_DEMO_MARK', 'report_folder', 'Report', 'Study']
 
-# %% ../../nbs/experiments/study.ipynb #c87be033
+# %% ../../nbs/experiments/study.ipynb #b27b258c
 import copy
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,12 +22,13 @@ from ..data.corpus import Corpus
 from ..data.datasets import read_dataset
 from ..data.places import cache_folder, project_root
 from ..data.samples import Sample, fingerprint
-from ..data.scenes import write_corpus
+from ..data.scenes import make_blaze, write_corpus
 from .own_data import OwnData
 from .profiles import PROFILES, Profile
 from .settings import Settings, map_recipes, words
 from .store import MakingStore, Store
 from ..media.files import replacing
+from ..report.display import Photo, Table
 from ..report.latex import MARK, Layout, to_latex
 from ..report.style import Plot
 from ..train.recipe import Recipe
@@ -43,14 +45,16 @@ def report_folder(profile: str, out: str | Path | None = None) -> Path:
         raise ValueError(f"there is no profile {profile!r}; choose from {', '.join(PROFILES)}")
     return project_root() / (out or "reports") / PROFILES[profile].folder
 
-# %% ../../nbs/experiments/study.ipynb #e2a86d51
+# %% ../../nbs/experiments/study.ipynb #900ddfd4
 class Report:
     """A folder of tables and figures. Each bears the `warning`, and says what `changes` its training had."""
 
     def __init__(self, folder: Path, warning: str = "", changes: str = "") -> None:
         self.folder, self.warning, self.changes = folder, warning, changes
 
-    def table(self, name: str, table: pd.DataFrame, layout: Layout | None = None, trained: bool = True) -> pd.DataFrame:
+    def table(
+        self, name: str, table: pd.DataFrame, layout: Layout | None = None, trained: bool = True, title: str = ""
+    ) -> pd.DataFrame:
         """Save a table as `name.csv`, and with a paper's `layout` as LaTeX too. `trained` says that it shows runs."""
         if trained and self.changes:
             marks = [
@@ -62,14 +66,16 @@ class Report:
             self._write(f"latex/{name}.tex", to_latex(table, layout, self.warning).encode())
         table = table.assign(note=self.warning) if self.warning else table
         self._write(f"{name}.csv", table.to_csv(index=False, lineterminator="\n").encode())
-        return table
+        (shown := Table(table)).attrs["title"] = title
+        return shown
 
-    def figure(self, name: str, figure: Plot, trained: bool = True) -> Plot:
-        """Save a figure as `name.png` and as PDF, and return it."""
+    def figure(self, name: str, figure: Plot, trained: bool = True, title: str = "") -> Plot:
+        """Save a figure as `name.png` and, without its title, as PDF for a manuscript."""
         if self.warning:
             figure.text(0.5, 0.5, self.warning, ha="center", va="center", size=13, color="red", alpha=0.5, rotation=15)
         if trained and self.changes:
             figure.supxlabel(f"{MARK}: {self.changes}", size=8, parse_math=False)
+        figure.title = title
         self._write(f"{name}.png", figure.png())
         self._write(f"latex/{name}.pdf", figure.pdf())
         return figure
@@ -78,14 +84,20 @@ class Report:
         with replacing(self.folder / name) as file:
             file.write_bytes(content)
 
-# %% ../../nbs/experiments/study.ipynb #7baa2df6
+# %% ../../nbs/experiments/study.ipynb #b57d9486
+def _blaze(seed: int, folder: Path) -> Sample:
+    scene, path = make_blaze(seed), folder / f"{seed}.png"
+    Image.fromarray(scene.pixels).save(path)
+    return Sample(path, {"fire": True}, tuple(scene.boxes))
+
+
 class Study(Report):
     """One study notebook's experiments, under one profile. `settings` are the fields of `Settings`."""
 
     def __init__(
         self,
         name: str,
-        profile: str = "demo",
+        profile: str | None = "demo",
         redraw: bool = False,
         out: str | Path | None = None,
         *,
@@ -95,7 +107,11 @@ class Study(Report):
     ) -> None:
         if force and (redraw or accept):
             raise ValueError("force makes everything again, and redraw and accept make nothing: choose one")
-        self.settings, self.is_demo, self.redraw = Settings(**settings), profile == "demo", redraw or accept
+        self.settings, self.redraw = Settings(**settings), redraw or accept
+        if profile is None:
+            self.redraw |= not (force or out or self.settings != Settings())
+            profile = "standard" if self.redraw else "demo"
+        self.is_demo = profile == "demo"
         top, warning = report_folder(profile, out), OWN_DEMO_MARK if self.settings.data else DEMO_MARK
         super().__init__(top / self.settings.folder() / name, warning * self.is_demo, self.settings.changes)
         runs = top / self.settings.folder(of_runs=True) / name / "runs"
@@ -158,13 +174,15 @@ class Study(Report):
             probe["test pictures"] = fingerprint(self.own_data.samples["test"])
         return self.store.measure(name, inputs, make, probe)
 
-    def photo(self, name: str, make: Callable[[], Image.Image]) -> str:
-        """Save a figure that shows corpus pictures in `photos/`, which git ignores, and say where it is.
+    def photo(self, name: str, title: str, draw: Callable[[list[Sample]], Image.Image], data: str, split: str) -> Photo:
+        """Save a figure of a split's pictures in `photos/`, which git ignores, and show it on generated scenes.
 
-        It is not returned, so that it cannot end up in a notebook's output.
+        The corpus may not be redistributed, so its pictures must not end up in a notebook's output.
         """
-        if self.redraw:
-            return f"{name} needs the pictures, so a redraw leaves it out"
-        with replacing(self.folder / "photos" / f"{name}.png") as file:
-            make().save(file, "PNG")
-        return f"photos/{name}.png"
+        if not self.redraw:
+            with replacing(self.folder / "photos" / f"{name}.png") as file:
+                (image := draw(self.corpus.read(data, split))).save(file, "PNG")
+        if self.redraw or self.own_data or not self.is_demo:
+            with tempfile.TemporaryDirectory() as folder:
+                image = draw([_blaze(seed, Path(folder)) for seed in range(4)])
+        return Photo(f"{title} (generated scenes)", image)

@@ -56,17 +56,17 @@ class StoredEvaluation(Evaluation):
             for index, label in enumerate(arrays["boxes"].tolist())
         }
 
-# %% ../../nbs/measure/predictions.ipynb #ab8d58d9
+# %% ../../nbs/measure/predictions.ipynb #9f5ae3ba
 def paired_gaps(
-    evaluations: Mapping[str, Evaluation], pairs: Sequence[tuple[str, str]], score: str = "boxes/mAP"
+    evaluations: Mapping[str, Sequence[Evaluation]], pairs: Sequence[tuple[str, str]], score: str = "boxes/mAP"
 ) -> list[dict[str, Any]]:
-    """For each pair, the score that the second gains on the first, with its 95% interval over the scenes they share."""
+    """For each pair, what the second's mean over its seeds gains on the first's, with a 95% interval over scenes."""
 
     def gains(weights: np.ndarray | None = None) -> dict[str, float]:
-        scores = {name: evaluation.scores(weights)[score] for name, evaluation in evaluations.items()}
-        return {str(index): scores[new] - scores[old] for index, (old, new) in enumerate(pairs)}
+        scores = {name: np.mean([each.scores(weights)[score] for each in seeds]) for name, seeds in evaluations.items()}
+        return {str(index): float(scores[new] - scores[old]) for index, (old, new) in enumerate(pairs)}
 
-    values, intervals = gains(), bootstrap(gains, next(iter(evaluations.values())).scenes)
+    values, intervals = gains(), bootstrap(gains, next(iter(evaluations.values()))[0].scenes)
     return [
         {"from": old, "to": new, "gain": value, "low": low, "high": high}
         for (old, new), value, (low, high) in zip(pairs, values.values(), intervals.values(), strict=True)

@@ -53,7 +53,7 @@ from .speedups import best_precision, frozen_type, keep_freed_memory, speed_up
 from .transfer import read_weights, train_only
 from .validation import validate
 
-# %% ../../nbs/train/fitting.ipynb #47c3c895
+# %% ../../nbs/train/fitting.ipynb #1b753e9f
 class Progress(NamedTuple):
     """How a run has gone so far. It travels in the checkpoint."""
 
@@ -61,8 +61,9 @@ class Progress(NamedTuple):
     best_epoch: int
     weights: dict[str, Tensor]  # of the best epoch
     pictures: int = 0  # in an epoch
+    steps: tuple[dict[str, float], ...] = ()  # each step's losses, if the recipe asks for them
 
-# %% ../../nbs/train/fitting.ipynb #f73ef0a5
+# %% ../../nbs/train/fitting.ipynb #233e9b03
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -94,6 +95,7 @@ class Learner(lightning.LightningModule):
             train_only(self.network, thaw[self.current_epoch * len(thaw) // self.recipe.epochs])
         self.averaging = MovingAverage(self.average, self.network, self.recipe.average)
         self.sums: dict[str, Any] = defaultdict(float)
+        self.step_losses: list[dict[str, float]] = []
         self.started = self.waiting_since = time.perf_counter()
         self.loading = 0.0
 
@@ -117,6 +119,8 @@ class Learner(lightning.LightningModule):
             )
         for name, part in parts.items():
             self.sums[f"loss/{name}"] += part.detach()
+        if self.recipe.log_steps:
+            self.step_losses.append({f"loss/{name}": part.item() for name, part in parts.items()})
         return loss
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -124,7 +128,7 @@ class Learner(lightning.LightningModule):
         self.waiting_since = time.perf_counter()
 
     def on_train_epoch_end(self) -> None:
-        history, best_epoch, weights, _ = self.progress
+        history, best_epoch, weights, _, steps = self.progress
         row = {"epoch": len(history) + 1} | {
             name: float(self.trainer.strategy.reduce(total)) / self.feed.steps for name, total in self.sums.items()
         }
@@ -145,7 +149,7 @@ class Learner(lightning.LightningModule):
         if every or not is_worse:
             best_epoch = len(history)
             weights = {name: each.cpu().contiguous().clone() for name, each in self.average.state_dict().items()}
-        self.progress = Progress(history, best_epoch, weights, len(self.splits.train))
+        self.progress = Progress(history, best_epoch, weights, len(self.splits.train), (*steps, *self.step_losses))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["progress"], checkpoint["hardness"] = list(self.progress), torch.tensor(self.feed.sampler.hardness)

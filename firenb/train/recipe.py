@@ -22,7 +22,7 @@ def _tuples(value: Any) -> Any:
         return {key: _tuples(each) for key, each in value.items()}
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
-# %% ../../nbs/train/recipe.ipynb #c2bcc14b
+# %% ../../nbs/train/recipe.ipynb #73e0f541
 EXTRAS = ("guide", "drop_path", "trunk_rate", "peak", "mining", "teacher")  # a network must say that it takes these
 
 
@@ -63,6 +63,7 @@ class Recipe:
     budget: tuple[float, ...] | None = None  # for each label, the share of the corpus's `calm/val` that may alarm
 
     int8: bool | None = None  # export in int8, with ranges from training pictures
+    log_steps: bool | None = None  # keep every step's losses, and not only each epoch's mean
     teacher: str | None = None  # a run, whose answers Ember learns beside the labels
     validate_every: int | None = None  # validate only after so many epochs and at the end, and keep the last epoch
 

@@ -39,7 +39,7 @@ from .probes import TUNING, probe_training
 from .recipe import Recipe
 from .speedups import best_precision
 
-# %% ../../nbs/train/runs.ipynb #f03fe56f
+# %% ../../nbs/train/runs.ipynb #a4aadbad
 PROBE = "probe.json"
 
 
@@ -67,6 +67,11 @@ class Run:
     def history(self) -> pd.DataFrame:
         """A row an epoch."""
         return pd.read_csv(self.folder / "history.csv", index_col="epoch")
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """A row a step, for a recipe with `log_steps`."""
+        return pd.read_csv(self.folder / "steps.csv", index_col="step")
 
     def network(self) -> Network:
         """The PyTorch network with the best epoch's weights."""
@@ -192,7 +197,7 @@ def _choose_folder(runs: Path, name: str, probe: Probe, force: bool) -> Path:
         )
     return following
 
-# %% ../../nbs/train/runs.ipynb #9b4e5c17
+# %% ../../nbs/train/runs.ipynb #6704f388
 def train(recipe: Recipe, splits: Splits, runs: Path | str, *, force: bool = False, **trainer_options: Any) -> Run:
     """The run of this recipe on this data in the folder `runs`: found, continued or begun. `force` finds none."""
     data_hash, probe = fingerprint(*splits), probe_training(recipe, validated=bool(splits.val))
@@ -216,6 +221,9 @@ def train(recipe: Recipe, splits: Splits, runs: Path | str, *, force: bool = Fal
         spec = None if recipe.imitate or not network.exports else export(network, recipe, splits, folder)
         with replacing(folder / RUN_WEIGHTS) as file:
             save_file(network.state_dict(), file)
+        if recipe.log_steps:
+            with replacing(folder / "steps.csv") as file:
+                pd.DataFrame(progress.steps).to_csv(file, index_label="step", float_format="%.4g")
         with replacing(folder / "history.csv") as file:
             pd.DataFrame(progress.history).to_csv(file, index=False, float_format="%.5g")
         record = {

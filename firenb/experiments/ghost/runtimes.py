@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUNTIMES', 'contenders', 'runtime_table', 'plot_runtimes', 'int8_table']
 
-# %% ../../../nbs/experiments/ghost/runtimes.ipynb #4a85f3e5
+# %% ../../../nbs/experiments/ghost/runtimes.ipynb #905e03b3
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,7 @@ from ...measure.records import processor
 from ...models.network import Network
 from ...models.registry import build
 from ...models.yolo import VARIANTS
-from ...report.style import Plot, style
+from ...report.style import PAPER_MARK, Plot, style
 from ...train.recipe import Recipe
 from ...train.runs import Run, export_untrained
 
@@ -95,7 +95,7 @@ def runtime_table(study: Study, names: Sequence[str] = VARIANTS) -> pd.DataFrame
     columns = ["runtime", "model", "size", "ms", "speedup", "speedup_q1", "speedup_q3", "paper ms"]
     return pd.DataFrame(rows, columns=columns).assign(processor=record["environment"]["processor"])
 
-# %% ../../../nbs/experiments/ghost/runtimes.ipynb #ef466647
+# %% ../../../nbs/experiments/ghost/runtimes.ipynb #9a1ec543
 def plot_runtimes(table: pd.DataFrame) -> Plot:
     """A panel for each runtime that was measured, on one scale."""
     groups = table.dropna(subset="speedup").groupby("runtime", sort=False)
@@ -106,11 +106,14 @@ def plot_runtimes(table: pd.DataFrame) -> Plot:
             bars = axis.barh(rows["model"], rows["ms"].astype(float), color="#999999")
             axis.bar_label(bars, [f"{row.ms:g} ({row.speedup:.1f}×)" for row in rows.itertuples()], padding=3)
             axis.set(title=runtime, xlabel=f"ms at {rows['size'].iloc[0]} px, one thread", xmargin=0.7)
+            if len(papers := rows.dropna(subset="paper ms")):
+                axis.plot(papers["paper ms"], rows.index.get_indexer(papers.index) + 0.4, **PAPER_MARK)
+                figure.legend(axis.lines, ["the paper's, on a Core i7"], loc="outside lower center")
             axis.grid(False)
         axis.invert_yaxis()
     return figure
 
-# %% ../../../nbs/experiments/ghost/runtimes.ipynb #d7d0e4ec
+# %% ../../../nbs/experiments/ghost/runtimes.ipynb #7a046a98
 def _quantised(study: Study, run: Run) -> dict[str, Any]:
     sets, model = run.recipe.data.split("+")[0], run.model()
     pictures = [sample.image for sample in study.corpus.read(sets, "train")]
@@ -120,7 +123,7 @@ def _quantised(study: Study, run: Run) -> dict[str, Any]:
         row: dict[str, Any] = {f"{name} MB": each.path.stat().st_size / 1e6 for name, each in models.items()}
     for column, score in {"fire balanced": "fire/balanced", "mAP": "boxes/mAP"}.items():
         row |= {f"{name} {column}": each.scores().get(score) for name, each in evaluations.items()}
-    (gap,) = paired_gaps(evaluations, [("fp32", "int8")])
+    (gap,) = paired_gaps({name: [each] for name, each in evaluations.items()}, [("fp32", "int8")])
     return {"row": row | {"mAP gain": gap["gain"], "low": gap["low"], "high": gap["high"]}}
 
 
