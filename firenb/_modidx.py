@@ -600,6 +600,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'firenb/experiments/ember/sites.py')},
             'firenb.experiments.ember.tables': { 'firenb.experiments.ember.tables._results': ( 'experiments/ember/tables.html#_results',
                                                                                                'firenb/experiments/ember/tables.py'),
+                                                 'firenb.experiments.ember.tables._run': ( 'experiments/ember/tables.html#_run',
+                                                                                           'firenb/experiments/ember/tables.py'),
                                                  'firenb.experiments.ember.tables._scored': ( 'experiments/ember/tables.html#_scored',
                                                                                               'firenb/experiments/ember/tables.py'),
                                                  'firenb.experiments.ember.tables._stored': ( 'experiments/ember/tables.html#_stored',

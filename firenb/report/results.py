@@ -73,7 +73,7 @@ def plot_history(
             figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
         ):
             for name, history in histories.items():
-                axis.plot(history[column], label=name)
+                axis.plot(history[column].dropna(), label=name)
             if seeds:
                 spread = pd.concat([each[column] for each in seeds], axis=1)
                 band = spread.index, spread.min(axis=1), spread.max(axis=1)

@@ -61,7 +61,9 @@ def composites(study: Study, model: Predictor) -> Rows:
             rows.append(setting | {"score": f"composites with an alarm within {SECONDS} s"} | found)
     return rows
 
-# %% ../../../nbs/experiments/ember/cameras.ipynb #d61e6c95
-def camera_table(study: Study, run: Run, table: Callable[[Study, Predictor], Rows]) -> pd.DataFrame | str:
+# %% ../../../nbs/experiments/ember/cameras.ipynb #6b59c035
+def camera_table(
+    study: Study, run: Run, table: Callable[[Study, Predictor], Rows], title: str = ""
+) -> pd.DataFrame | str:
     """One of the two tables above, measured once for a run and stored."""
-    return "Generated scenes have no clips." if study.is_demo else measured(study, run, table)
+    return "Generated scenes have no clips." if study.is_demo else measured(study, run, table, title)

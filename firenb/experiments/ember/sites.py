@@ -112,7 +112,7 @@ def _elsewhere(samples: Sequence[Sample], model: Predictor) -> Iterator[Outcome]
             if sample.present.get(label):
                 yield f"{label} found in {sample.set_name}", sample.scene, yes
 
-# %% ../../../nbs/experiments/ember/sites.ipynb #194b9e19
+# %% ../../../nbs/experiments/ember/sites.ipynb #d06abd8f
 def _rows(before: Sequence[Outcome], after: Sequence[Outcome]) -> Iterator[dict[str, object]]:
     for score in dict.fromkeys(name for name, *_ in before):
         old, new = ([(scene, yes) for name, scene, yes in each if name == score] for each in (before, after))
@@ -135,8 +135,8 @@ def site_tuning(study: Study, shipped: Predictor) -> Rows:
     return rows
 
 
-def site_table(study: Study, run: Run) -> pd.DataFrame | str:
+def site_table(study: Study, run: Run, title: str = "") -> pd.DataFrame | str:
     """That table, measured once and stored. Only the shipped Ember has a memory to be fine-tuned with."""
     if study.is_demo or run.folder.name != load().spec.origin["run"]:
         return "Fine-tuning is measured only for the shipped Ember."
-    return measured(study, run, site_tuning)
+    return measured(study, run, site_tuning, title)

@@ -6,7 +6,7 @@
 __all__ = ['ablation_runs', 'ember_runs', 'sizes', 'false_alarms', 'calibration', 'tiles', 'snapping', 'clips', 'measured',
            'stage_table', 'plot_calibration']
 
-# %% ../../../nbs/experiments/ember/tables.ipynb #d63b04c5
+# %% ../../../nbs/experiments/ember/tables.ipynb #9b8ed880
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ import pandas as pd
 
 from ...data.samples import Sample
 from .field import stage
+from ..profiles import TAUGHT
 from ..study import Study
 from ...infer.predictor import Predictor, load
 from ...infer.result import Result
@@ -24,12 +25,20 @@ from ...measure.evaluation import LOWEST_SCORE, Evaluation
 from ...measure.field import look_at
 from ...media.frames import read_frames
 from ...report.style import Plot, error_bars, style
+from ...train.recipe import Recipe
 from ...train.runs import Run
 
-# %% ../../../nbs/experiments/ember/tables.ipynb #35a8f7c8
+# %% ../../../nbs/experiments/ember/tables.ipynb #14882346
+def _run(study: Study, recipe: Recipe) -> Run:
+    """The recipe's run, after its teacher's if it has one."""
+    if recipe.teacher == TAUGHT and study.profile.teacher:
+        recipe = replace(recipe, teacher=study.run(study.profile.teacher).folder.name)
+    return study.run(recipe)
+
+
 def ablation_runs(study: Study, stages: Sequence[Run]) -> dict[str, Run]:
     """The profile's ablations, and then those of Ember's stages that have the first one's data."""
-    runs = {name: study.run(recipe) for name, recipe in study.profile.ablations.items()}
+    runs = {name: _run(study, recipe) for name, recipe in study.profile.ablations.items()}
     alike = (run for run in stages if run.recipe.data == stages[0].recipe.data)
     return runs | {f"Ember, stage {number}": run for number, run in enumerate(alike, 1)}
 
@@ -39,7 +48,7 @@ def ember_runs(study: Study, seed: int = 0) -> list[Run]:
     runs: list[Run] = []
     for recipe in study.profile.ember:
         start = recipe.start and recipe.start.format(*(run.folder.name for run in runs))
-        runs.append(study.run(replace(recipe, seed=seed, start=start)))
+        runs.append(_run(study, replace(recipe, seed=seed, start=start)))
     return runs
 
 # %% ../../../nbs/experiments/ember/tables.ipynb #b0193fb7
@@ -102,16 +111,16 @@ def clips(study: Study, model: Predictor) -> Rows:
             rows.append({"clip": clip.name, "label": label, "share of frames": said.mean(), "first alarm, s": first})
     return rows
 
-# %% ../../../nbs/experiments/ember/tables.ipynb #2d4fbb22
+# %% ../../../nbs/experiments/ember/tables.ipynb #e3fa7b4a
 def _stored(study: Study, run: Run, table: Callable[[Study, Predictor], Rows]) -> pd.DataFrame:
     name = f"{table.__name__.replace('_', '-')}-{run.recipe.key}"
     record = study.measure(name, run.folder.name, lambda: {"rows": table(study, run.model())})
     return pd.DataFrame(record["rows"]).round(4)
 
 
-def measured(study: Study, run: Run, table: Callable[[Study, Predictor], Rows]) -> pd.DataFrame:
+def measured(study: Study, run: Run, table: Callable[[Study, Predictor], Rows], title: str = "") -> pd.DataFrame:
     """One of Ember's tables for a run, saved under the function's name."""
-    return study.table(table.__name__.replace("_", "-"), _stored(study, run, table))
+    return study.table(table.__name__.replace("_", "-"), _stored(study, run, table), title=title)
 
 
 def stage_table(study: Study, stages: Sequence[Run]) -> pd.DataFrame:
