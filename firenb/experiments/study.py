@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEMO_MARK', 'OWN_DEMO_MARK', 'report_folder', 'Report', 'Study']
 
-# %% ../../nbs/experiments/study.ipynb #b27b258c
+# %% ../../nbs/experiments/study.ipynb #47173bac
 import copy
 import sys
 import tempfile
@@ -30,7 +30,7 @@ from .store import MakingStore, Store
 from ..media.files import replacing
 from ..report.display import Photo, Table
 from ..report.latex import MARK, Layout, to_latex
-from ..report.style import Plot
+from ..report.style import Plot, TitledPlot
 from ..train.recipe import Recipe
 from ..train.runs import Run
 
@@ -45,7 +45,7 @@ def report_folder(profile: str, out: str | Path | None = None) -> Path:
         raise ValueError(f"there is no profile {profile!r}; choose from {', '.join(PROFILES)}")
     return project_root() / (out or "reports") / PROFILES[profile].folder
 
-# %% ../../nbs/experiments/study.ipynb #900ddfd4
+# %% ../../nbs/experiments/study.ipynb #7e9510c4
 class Report:
     """A folder of tables and figures. Each bears the `warning`, and says what `changes` its training had."""
 
@@ -69,7 +69,7 @@ class Report:
         (shown := Table(table)).attrs["title"] = title
         return shown
 
-    def figure(self, name: str, figure: Plot, trained: bool = True, title: str = "") -> Plot:
+    def figure(self, name: str, figure: Plot, trained: bool = True, title: str = "") -> Plot | TitledPlot:
         """Save a figure as `name.png` and, without its title, as PDF for a manuscript."""
         if self.warning:
             figure.text(0.5, 0.5, self.warning, ha="center", va="center", size=13, color="red", alpha=0.5, rotation=15)
@@ -78,7 +78,7 @@ class Report:
         figure.title = title
         self._write(f"{name}.png", figure.png())
         self._write(f"latex/{name}.pdf", figure.pdf())
-        return figure
+        return TitledPlot(figure) if title else figure
 
     def _write(self, name: str, content: bytes) -> None:
         with replacing(self.folder / name) as file:

@@ -47,7 +47,7 @@ def _cell(row: dict[Any, Any], name: str, companions: dict[str, str]) -> str:
     paper = f"<br><small><i>paper: {texts['paper']}</i></small>" if texts.get("paper") else ""
     return _text(row[name]) + interval + paper
 
-# %% ../../nbs/report/display.ipynb #6f8dcee8
+# %% ../../nbs/report/display.ipynb #d3f0db3f
 def to_html(table: pd.DataFrame, title: str = "") -> str:
     """Every value of a table, in as few columns as it takes."""
     shown, notes, lines = _companions(list(table.columns)), list[str](), []
@@ -70,9 +70,9 @@ class Table(pd.DataFrame):
         return to_html(self, self.attrs.get("title", ""))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(self.to_csv(index=False))
+        printer.text(self.attrs.get("title") or self.to_csv(index=False))
 
-# %% ../../nbs/report/display.ipynb #a7e6cf16
+# %% ../../nbs/report/display.ipynb #2730e2a1
 class Photo(NamedTuple):
     """A picture that shows itself under a title."""
 
@@ -80,7 +80,8 @@ class Photo(NamedTuple):
     image: Image.Image
 
     def _repr_html_(self) -> str:
-        self.image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+        (small := self.image.copy()).thumbnail((512, 512))
+        small.save(buffer := io.BytesIO(), "JPEG", quality=50, optimize=True)
         source, title = base64.b64encode(buffer.getvalue()).decode(), escape(self.title)
         return f'<p><b>{title}</b></p><img src="data:image/jpeg;base64,{source}" alt="{title}">'
 
