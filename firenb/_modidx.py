@@ -1975,6 +1975,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'firenb.report.display.Photo._repr_html_': ( 'report/display.html#photo._repr_html_',
                                                                                     'firenb/report/display.py'),
                                        'firenb.report.display.Table': ('report/display.html#table', 'firenb/report/display.py'),
+                                       'firenb.report.display.Table._constructor': ( 'report/display.html#table._constructor',
+                                                                                     'firenb/report/display.py'),
                                        'firenb.report.display.Table._repr_html_': ( 'report/display.html#table._repr_html_',
                                                                                     'firenb/report/display.py'),
                                        'firenb.report.display.Table._repr_pretty_': ( 'report/display.html#table._repr_pretty_',

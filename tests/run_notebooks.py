@@ -36,7 +36,7 @@ def same_text(stored, fresh):
     """Words and whole numbers are equal, and decimals are close."""
     old, new = (DECIMAL.split(re.sub(r" at 0x[0-9a-f]+", "", text)) for text in (stored, fresh))
     old_words, new_words = (["".join(part.split()) for part in parts[::2]] for parts in (old, new))
-    return old_words == new_words and all(map(same_number, old[1::2], new[1::2]))
+    return old_words == new_words and all(map(same_number, old[1::2], new[1::2], strict=True))
 
 
 def same_picture(stored, fresh):

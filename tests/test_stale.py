@@ -83,7 +83,7 @@ def test_a_probe_holds_on_a_processor_without_vector_instructions(probes, tmp_pa
     plain = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "JSIMD_FORCENONE": "1"}
     plain |= {"OPENCV_CPU_DISABLE": "AVX2,AVX512-SKX", "FIRENB_CACHE": str(tmp_path)}
     theirs = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "tests", env=os.environ | plain)
-    assert [*map(changed_parts, probes.values(), json.loads(theirs))] == [[], [], []]
+    assert [*map(changed_parts, probes.values(), json.loads(theirs), strict=True)] == [[], [], []]
 
 
 def tiny(activation, classes=1):

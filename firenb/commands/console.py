@@ -55,7 +55,7 @@ def exit_on(status: int, *errors: type[Exception]) -> Iterator[None]:
         raise typer.Exit(status) from error
 
 # %% ../../nbs/commands/console.ipynb #afcdc85c
-def read_data(path: Path, names: str | None, pool: bool = False) -> "Dataset":
+def read_data(path: Path, names: str | None, pool: bool = False) -> Dataset:
     """The dataset that a command's DATA and `--names` describe."""
     from firenb.data.datasets import read_dataset
 

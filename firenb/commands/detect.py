@@ -47,7 +47,7 @@ def _inputs(sources: list[str], out: Path | None) -> list[Path | MediaError]:
 # %% ../../nbs/commands/detect.ipynb #0f802bfc
 def _look(
     files: list[Path | MediaError], model: Predictor, confidence: float | None, output: Output | None
-) -> Generator[Result | MediaError, None, None]:
+) -> Generator[Result | MediaError]:
     for results in model.streams(files, confidence):
         try:
             yield from output.save(results) if output else results
@@ -59,7 +59,7 @@ def _look(
 
 def _look_on_cluster(
     files: list[Path | MediaError], model: Predictor, confidence: float | None, address: str
-) -> Generator[Result | MediaError, None, None]:
+) -> Generator[Result | MediaError]:
     try:
         from distributed import Client
     except ImportError as error:

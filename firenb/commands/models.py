@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from firenb.data.datasets import Dataset
 
 # %% ../../nbs/commands/models.ipynb #99629914
-def _fine_tune(dataset: "Dataset", out: Path, **settings: Any) -> Path:
+def _fine_tune(dataset: Dataset, out: Path, **settings: Any) -> Path:
     from firenb.finetune.tuning import RECORD, fine_tune
     from firenb.measure.records import read_record
     from firenb.report.own import change_line, training_pictures
@@ -36,7 +36,7 @@ def _fine_tune(dataset: "Dataset", out: Path, **settings: Any) -> Path:
 
 
 def _train_all(
-    dataset: "Dataset", out: Path, model: str | None, start: Path | None, force: bool, **settings: Any
+    dataset: Dataset, out: Path, model: str | None, start: Path | None, force: bool, **settings: Any
 ) -> Path:
     from firenb.report.own import own_recipe, own_splits
     from firenb.train import runs

@@ -48,7 +48,7 @@ class _Ending:
             self._deadline = time.monotonic() + 3
             self.stop.set()
 
-    def wait_for(self, output: "Printer | Outbox | Evidence") -> None:
+    def wait_for(self, output: Printer | Outbox | Evidence) -> None:
         while not output.flush(0.1) and time.monotonic() < self._deadline:
             pass
 

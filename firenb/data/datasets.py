@@ -60,7 +60,7 @@ class Dataset:
             counts[split] = {"pictures": len(samples)} | dict(sorted(tally.items(), reverse=True))
         return counts
 
-    def whole(self) -> "Dataset":
+    def whole(self) -> Dataset:
         """Itself, if it has no problems."""
         if more := len(self.problems):
             raise LabelError(self.problems[0] + f"\n{more - 1} more; `firenb data check` lists them" * (more > 1))

@@ -121,7 +121,7 @@ class Study(Report):
     def _changed(self, recipe: Recipe) -> Recipe:
         return replace(self.own_data.adapt(recipe) if self.own_data else recipe, **self.settings.numbers)
 
-    def stored(self, name: str) -> "Study":
+    def stored(self, name: str) -> Study:
         """Another study of the same profile, from which to read what it has stored."""
         other = copy.copy(self)
         other.folder, other.redraw = self.folder.with_name(name), True

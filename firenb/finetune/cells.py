@@ -33,7 +33,7 @@ class Cases(NamedTuple):
     score: np.ndarray  # M: the cell's logit for its case's label
     features: np.ndarray  # M×192
 
-    def only(self, which: np.ndarray) -> "Cases":
+    def only(self, which: np.ndarray) -> Cases:
         cells = which.repeat(self.count)
         return Cases(*(each[which] for each in self[:4]), *(each[cells] for each in self[4:]))
 

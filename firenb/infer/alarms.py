@@ -110,7 +110,7 @@ class _Seen(NamedTuple):
     changing: np.ndarray
     new: np.ndarray
 
-    def only(self, which: np.ndarray) -> "_Seen":
+    def only(self, which: np.ndarray) -> _Seen:
         return _Seen(self.time, self.boxes[which], self.scores[which], self.changing[which], self.new[which])
 
 

@@ -25,10 +25,10 @@ class Detections(NamedTuple):
     scores: np.ndarray
     boxes: np.ndarray
 
-    def only(self, which: np.ndarray) -> "Detections":
+    def only(self, which: np.ndarray) -> Detections:
         return Detections(self.labels[which], self.scores[which], self.boxes[which])
 
-    def joined(self, other: "Detections") -> "Detections":
+    def joined(self, other: Detections) -> Detections:
         return Detections(*map(np.concatenate, zip(self, other, strict=True)))
 
 

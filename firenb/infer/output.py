@@ -51,7 +51,7 @@ class VideoWriter:
         self.container.close()
 
 # %% ../../nbs/infer/output.ipynb #d122b9b5
-def to_dataframe(results: Iterable[Result]) -> "pd.DataFrame":
+def to_dataframe(results: Iterable[Result]) -> pd.DataFrame:
     """A row for each result, with the keys of `Result.to_dict` as columns. It keeps no pixels."""
     import pandas as pd
 

@@ -134,7 +134,7 @@ class Predictor:
     def _still_side(self) -> int:
         return 3 * self._side // 2 if self._takes_close_ups else self._side
 
-    def resized(self, size: int | None) -> "Predictor":
+    def resized(self, size: int | None) -> Predictor:
         """The same model, seeing pictures at another longest side; with `None`, at its own. It shares the session."""
         other = copy.copy(self)
         other.spec = self.spec if size is None else self.spec.resized(size)

@@ -99,7 +99,7 @@ class Result:
         """The mask, stretched to another size."""
         return None if self.coarse_mask is None else _stretch(self.coarse_mask, width, height, self.regions is None)
 
-    def snapped(self, regions: int = 100) -> "Result":
+    def snapped(self, regions: int = 100) -> Result:
         """A copy whose mask is made of whole superpixels, and is drawn as the OnFire paper draws it."""
         if (mask := self.mask_at(224, 224)) is None:
             raise ValueError("this model gives no mask to snap")
@@ -167,7 +167,7 @@ def odds_of(probabilities: np.ndarray) -> np.ndarray:
     return (clipped := np.asarray(probabilities, float).clip(1e-9, 1 - 1e-9)) / (1 - clipped)
 
 # %% ../../nbs/infer/result.ipynb #94389b39
-TAIL = 0.2  # a probability is at least this share of the raw score, so that `confidence=0.001` keeps the weak boxes
+TAIL = 0.05  # a probability is at least this share of the raw score, so that `confidence=0.001` keeps the weak boxes
 Found = tuple[float, np.ndarray, np.ndarray]  # a label's probability; the candidates that it keeps, and their scores
 
 

@@ -49,7 +49,7 @@ class ModelSpec:
     @classmethod
     def untuned(
         cls, name: str, labels: tuple[str, ...], size: int | tuple[int, int], threshold: float = 0.5, **fields: Any
-    ) -> "ModelSpec":
+    ) -> ModelSpec:
         """A spec with one threshold for every label. `size` is a side, or a width and a height."""
         width, height = (size, size) if isinstance(size, int) else size
         return cls(name, labels, width, height, (threshold,) * len(labels), **fields)
@@ -62,7 +62,7 @@ class ModelSpec:
         across, down = (STRIDE * max(2, int(side * scale + 0.5)) for side in (width, height))
         return across, down
 
-    def resized(self, size: int) -> "ModelSpec":
+    def resized(self, size: int) -> ModelSpec:
         """The spec with another longest side, which is rounded to a multiple of 32."""
         if not self.sizes:
             raise ValueError(f"{self.name} was exported for {self.width}×{self.height}, and takes no other size")
@@ -75,7 +75,7 @@ class ModelSpec:
         return json.dumps({"format": MODEL_FORMAT, **asdict(self)})
 
     @classmethod
-    def from_json(cls, text: str) -> "ModelSpec":
+    def from_json(cls, text: str) -> ModelSpec:
         record = check_format(json.loads(text), MODEL_FORMAT, "the model")
         record.update(labels=tuple(record["labels"]), thresholds=tuple(record["thresholds"]))
         record.update(sizes=tuple(record.get("sizes") or ()) or None)

@@ -47,7 +47,7 @@ def look_in_tiles(look: Callable[[np.ndarray], Outputs], pixels: np.ndarray, cou
     if "verdict" in views[0]:
         merged["verdict"] = np.max([view["verdict"] for view in views], 0)
     if "boxes" in views[0]:
-        boxes, scores = zip(*map(_place_boxes, views, tiles), strict=True)
+        boxes, scores = zip(*map(_place_boxes, views, tiles, strict=True), strict=True)
         merged |= {"boxes": np.concatenate(boxes), "scores": np.concatenate(scores)}
     if "flames" in views[0]:
         merged["flames"] = cv2.resize(views[0]["flames"], None, fx=count, fy=count)

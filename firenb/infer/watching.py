@@ -87,7 +87,7 @@ def _pump(events: Iterable[Event], out: queue.SimpleQueue[Event | Exception]) ->
         out.put(error)
 
 
-def _merge(streams: Iterable[Iterable[Event]], stop: threading.Event) -> Generator[Event, None, None]:
+def _merge(streams: Iterable[Iterable[Event]], stop: threading.Event) -> Generator[Event]:
     out, deadline = queue.SimpleQueue[Event | Exception](), math.inf
     threads = [threading.Thread(target=_pump, args=(each, out), daemon=True) for each in streams]
     try:
@@ -117,7 +117,7 @@ def watch(
     model: Predictor | Models | None = None,
     stop: threading.Event | None = None,
     on_frame: OnFrame | None = None,
-) -> Generator[Event, None, None]:
+) -> Generator[Event]:
     """The events of files, webcams and URLs, until the files end, or you stop reading or set `stop`.
 
     `on_frame` is called for each frame that is looked at, on its camera's thread.

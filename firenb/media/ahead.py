@@ -17,7 +17,7 @@ from .files import MediaError
 from .frames import Frame, read_frames
 
 # %% ../../nbs/media/ahead.ipynb #1706389b
-def ahead[T](items: Generator[T, None, None], count: int = 3) -> Generator[T, None, None]:
+def ahead[T](items: Generator[T], count: int = 3) -> Generator[T]:
     """The same items, of which another thread makes up to `count` before they are asked for. A `None` ends them."""
     with closing(items), ThreadPoolExecutor(1) as pool:
         waiting = deque(pool.submit(next, items, None) for _ in range(count))
@@ -30,7 +30,7 @@ Source = str | os.PathLike[str] | MediaError  # `find_media` gives an error for 
 Read = tuple[int, Frame | MediaError]  # with its file's place in the list
 
 
-def _read_all(files: Sequence[Source], at_least: int | None, still: int | None) -> Generator[Read, None, None]:
+def _read_all(files: Sequence[Source], at_least: int | None, still: int | None) -> Generator[Read]:
     for index, found in enumerate(files):
         try:
             if isinstance(found, MediaError):

@@ -36,7 +36,7 @@ def _parse(parts: Iterable[bytes]) -> Any:
     text = _whole(parts)
     try:
         return m3u8.loads(text.decode("utf-8-sig"))
-    except (ValueError, LookupError):  # the message may quote an address
+    except ValueError, LookupError:  # the message may quote an address
         raise ValueError("the HLS playlist is damaged") from None
 
 

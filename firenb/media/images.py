@@ -124,7 +124,7 @@ def orientation(image: Image.Image) -> int:
     """EXIF's orientation. As in a viewer, damaged metadata counts as none."""
     try:
         return image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, struct.error):
+    except SyntaxError, struct.error:
         return 1
 
 

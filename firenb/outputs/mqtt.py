@@ -53,7 +53,7 @@ def _make_client(url: str, base: str) -> tuple[Client, str, int]:
         host, port = parts.hostname, parts.port or {"mqtt": 1883, "mqtts": 8883}[parts.scheme]
         if not host or parts.scheme not in ("mqtt", "mqtts") or parts.path.strip("/") or parts.query or parts.fragment:
             raise ValueError
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise ValueError(
             "a broker's URL is mqtt:// or mqtts://, then user:password@host:port, percent-encoded"
         ) from None

@@ -47,7 +47,7 @@ def _cell(row: dict[Any, Any], name: str, companions: dict[str, str]) -> str:
     paper = f"<br><small><i>paper: {texts['paper']}</i></small>" if texts.get("paper") else ""
     return _text(row[name]) + interval + paper
 
-# %% ../../nbs/report/display.ipynb #d3f0db3f
+# %% ../../nbs/report/display.ipynb #8be4d96b
 def to_html(table: pd.DataFrame, title: str = "") -> str:
     """Every value of a table, in as few columns as it takes."""
     shown, notes, lines = _companions(list(table.columns)), list[str](), []
@@ -65,6 +65,10 @@ def to_html(table: pd.DataFrame, title: str = "") -> str:
 
 class Table(pd.DataFrame):
     """A data frame that shows itself by `to_html`, under the title in its `attrs`."""
+
+    @property
+    def _constructor(self) -> type[Table]:
+        return Table  # for a selection of its rows too
 
     def _repr_html_(self) -> str:
         return to_html(self, self.attrs.get("title", ""))

@@ -60,7 +60,7 @@ def _own_thresholds(model: Predictor) -> dict[str, float]:
 def _with_thresholds(model: Predictor, thresholds: dict[str, float]) -> Predictor:
     """A copy of the model with other thresholds."""
     changed, spec = copy.copy(model), model.spec
-    by_label = tuple(map(thresholds.get, spec.labels, spec.thresholds))
+    by_label = tuple(map(thresholds.get, spec.labels, spec.thresholds, strict=True))
     changed.spec = replace(spec, thresholds=by_label, mask_threshold=thresholds["mask"])
     return changed
 

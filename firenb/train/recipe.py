@@ -79,7 +79,7 @@ class Recipe:
         return asdict(self, dict_factory=lambda fields: {key: value for key, value in fields if value is not None})
 
     @classmethod
-    def from_dict(cls, record: dict[str, Any]) -> "Recipe":
+    def from_dict(cls, record: dict[str, Any]) -> Recipe:
         fields: dict[str, Any] = _tuples(record) | {"augment": Augment(**_tuples(record["augment"]))}
         fields["regions"] = Regions(**record["regions"]) if "regions" in record else None
         return cls(**fields)
