@@ -51,7 +51,7 @@ def vote(boxes: np.ndarray, scores: np.ndarray, kept: np.ndarray, overlap: float
     weights = (pairwise_iou(boxes[kept], boxes[voters]) > overlap) * scores[voters] ** 2
     return (weights @ boxes[voters] + 1e-9 * boxes[kept]) / (weights.sum(1, keepdims=True) + 1e-9)
 
-# %% ../../nbs/infer/boxes.ipynb #33b77af2
+# %% ../../nbs/infer/boxes.ipynb #686bfd2e
 WEAKEST = 0.05  # the score below which a candidate supports no box but its own
 
 
@@ -61,5 +61,7 @@ def pooled_evidence(boxes: np.ndarray, scores: np.ndarray, kept: np.ndarray) -> 
         return scores[kept] ** 2
     overlaps = pairwise_iou(boxes[kept], boxes[support])
     is_first = ((touches := overlaps > 0).cumsum(0) == 1) & touches
-    weights = np.maximum(is_first / 2, overlaps * (scores[support] <= scores[kept, None]))
-    return np.maximum((weights * scores[support] ** 2).sum(1), scores[kept] ** 2)
+    is_weaker: np.ndarray = scores[support] <= scores[kept, None]
+    weights: np.ndarray = np.maximum(is_first / 2, overlaps * is_weaker)
+    evidence: np.ndarray = weights * scores[support] ** 2
+    return np.maximum(evidence.sum(1), scores[kept] ** 2)

@@ -53,7 +53,7 @@ def camera_shift(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     left = _quantile(cv2.absdiff(_shifted(before, shift, before), after)[::4, ::4], 0.8)
     return shift if left < 0.8 * misfit else np.zeros(2)
 
-# %% ../../nbs/infer/motion.ipynb #9b974810
+# %% ../../nbs/infer/motion.ipynb #c58cbed9
 BACKGROUND_SECONDS = 300
 
 
@@ -74,7 +74,7 @@ class Motion:
         shift = camera_shift(before, grey) if self.stabilise else np.zeros(2)
         self.shift = shift / grey.shape[::-1]
         if shift.any():
-            before, self.background = _shifted(before, shift, grey), _shifted(self.background, shift, np.float32(grey))  # type: ignore[arg-type]
+            before, self.background = _shifted(before, shift, grey), _shifted(self.background, shift, np.float32(grey))
             self.change, self.flicker = (_shifted(each, shift, 0 * each) for each in (self.change, self.flicker))
         change = cv2.absdiff(grey, before)
         change = cv2.subtract(change, np.full_like(change, min(255, 2 * _quantile(change[::4, ::4], 0.5))))

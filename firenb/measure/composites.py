@@ -132,7 +132,7 @@ def backgrounds_of(clips: Iterable[Clip], count: int) -> Iterator[tuple[Clip, li
             scenes.add(clip.scene)
             yield clip, frames
 
-# %% ../../nbs/measure/composites.ipynb #62c1b0c4
+# %% ../../nbs/measure/composites.ipynb #1e25c0c9
 def small_fires(
     flames: Sequence[Flame],
     backgrounds: Iterable[tuple[Clip, list[np.ndarray]]],
@@ -151,7 +151,7 @@ def small_fires(
         burning = replace(clip, present={"fire": True}, onset=LEAD_IN)
         for flame, place in zip(itertools.islice(turns, each), rng.uniform((0.05, 0.3), 0.95, (each, 2)), strict=True):
             for share in shares:
-                frames, box = blend(calm, flame, share, place)
+                frames, box = blend(calm, flame, share, place.tolist())
                 outcomes[share].append(replay(burning, model, cameras, through_h264(frames), partial(_is_on, box)))
     return outcomes
 

@@ -190,7 +190,7 @@ class Batches(Dataset[Batch]):
         negative = self.sampler.negative[tiles.sources]
         return Batch(*map(torch.from_numpy, (images, colours, boxes, verdicts, unsure, flames, layout, negative)))
 
-# %% ../../../nbs/data/augment/batches.ipynb #42504930
+# %% ../../../nbs/data/augment/batches.ipynb #13ec899b
 def _add_flames(
     rng: np.random.Generator, batches: Batches, images: np.ndarray, verdicts: np.ndarray, flames: np.ndarray
 ) -> Iterator[list[float]]:
@@ -205,4 +205,4 @@ def _add_flames(
         left, top, right, bottom = corners // 2
         flames[picture, top:bottom, left:right] = cv2.resize(opacity, (right - left, bottom - top)) * (UNKNOWN - 1)
         verdicts[picture, fire] = 1
-        yield [picture, fire, *corners]
+        yield [picture, fire, *corners.tolist()]
