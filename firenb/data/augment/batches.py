@@ -205,4 +205,4 @@ def _add_flames(
         left, top, right, bottom = corners // 2
         flames[picture, top:bottom, left:right] = cv2.resize(opacity, (right - left, bottom - top)) * (UNKNOWN - 1)
         verdicts[picture, fire] = 1
-        yield [picture, fire, *corners.tolist()]
+        yield [int(picture), fire, *corners]
