@@ -49,7 +49,7 @@ test: lint
 # The long suites share two cores. The others wait on cameras, browsers and clusters, so they get the machine to themselves.
 LONG := $(addprefix tests/test_,study.py install.py docs.py peers.py)
 test-slow: $(READY) peers .tools/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile $(LONG)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadfile --no-loadscope-reorder $(LONG)
 	$(BIN)/pytest -m slow $(addprefix --ignore=,$(LONG))
 
 $(READY): pyproject.toml setup.py

@@ -19,7 +19,12 @@ import pandas as pd
 VERDICTS = ["reproduced", "fitted", "differs", "inconclusive", "erratum", "not run"]
 MARGIN, UNEQUAL_BY, LEAST_SCENES = 0.02, 0.125, 10
 
-UNEQUAL, ONE_SEED, FEW_SCENES, NOISE = "unequal training", "only one seed", "too few test scenes", "within noise"
+UNEQUAL, ONE_SEED, FEW_SCENES, NOISE = (
+    "unequal training",
+    "only one seed",
+    "too few test scenes",
+    "too wide an interval",
+)
 OTHER_HARDWARE, NO_STEPS = "other hardware than the paper's", "the loss was logged by epoch"
 REMEDIES = {
     UNEQUAL: "the same pictures, size and passes for every network",
