@@ -66,9 +66,10 @@ def test_papermill_trains_one_network_on_a_users_class_folders(corpus, tmp_path)
         "only": "table3,inception-v3-onfire",
     }
     papermill("study/onfire.ipynb", tmp_path, *(each for pair in given.items() for each in ("-p", *pair)))
-    (record,) = tmp_path.glob("reports/paper/custom/*/onfire/runs/*/run.json")
-    recipe = json.loads(record.read_bytes())["recipe"]
-    assert [recipe[name] for name in ("model", "epochs", "size", "seed")] == ["inception-v3-onfire", 1, 64, 3]
+    records = tmp_path.glob("reports/paper/custom/*/onfire/runs/*/run.json")
+    recipes = [json.loads(record.read_bytes())["recipe"] for record in records]
+    trained = sorted([recipe[name] for name in ("model", "epochs", "size", "seed")] for recipe in recipes)
+    assert trained == [["inception-v3-onfire", 1, 64, seed] for seed in (3, 4, 5)]
     (table,) = tmp_path.glob("reports/paper/custom/*/onfire/table3.csv")
     assert pd.read_csv(table)[MARK].tolist() == ["epochs 1, size 64, seed 3, data mine"]
     assert "InceptionV3-OnFire$^{a}$" in (table.parent / "latex/table3.tex").read_text()
