@@ -243,7 +243,7 @@ STANDARD = Profile(
     ),
     ember=_EMBER_STAGES,
     ablations={"Ember from scratch": _SCRATCH},
-    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table2", "table3", "table4"), 1),
+    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table3", "table4"), 1) | {"table2": 2},
 )
 
 # %% ../../nbs/experiments/profiles.ipynb #0e686be1
