@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SavedAlarm', 'saved_alarms']
 
-# %% ../../nbs/outputs/marks.ipynb #b3fd03f6
+# %% ../../nbs/outputs/marks.ipynb #1e08d42f
 import json
 from pathlib import Path
 
@@ -13,9 +13,10 @@ import numpy as np
 
 from ..infer.alarms import paint_zone
 from ..infer.spec import check_format
+from ..media.files import write_whole
 from ..media.images import read_image
 from ..media.jpeg import to_jpeg
-from .evidence import EVIDENCE_FORMAT, write_whole
+from .evidence import EVIDENCE_FORMAT
 from .outbox import slug
 
 # %% ../../nbs/outputs/marks.ipynb #bf119d75

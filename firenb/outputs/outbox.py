@@ -6,7 +6,7 @@
 __all__ = ['OUTBOX_FORMAT', 'MAX_EVENTS', 'MAX_BYTES', 'Record', 'Complain', 'EVENTS', 'PAUSES', 'outbox_for', 'slug', 'name_of',
            'RefusedError', 'Outbox']
 
-# %% ../../nbs/outputs/outbox.ipynb #796187eb
+# %% ../../nbs/outputs/outbox.ipynb #070d1c14
 import base64
 import contextlib
 import hashlib
@@ -23,7 +23,7 @@ import numpy as np
 
 from ..infer.monitor import Event
 from ..infer.spec import check_format
-from ..media.files import replacing
+from ..media.files import write_whole
 
 # %% ../../nbs/outputs/outbox.ipynb #a914e18d
 OUTBOX_FORMAT = 1
@@ -51,7 +51,7 @@ def name_of(record: Record) -> str:
     """An event, as a message calls it."""
     return f"the {record['event']} of {record['camera']} at {record['at']}"
 
-# %% ../../nbs/outputs/outbox.ipynb #480b04ef
+# %% ../../nbs/outputs/outbox.ipynb #0d515c1c
 class _Store:
     def __init__(self, folder: Path, complain: Complain) -> None:
         self.folder, self.complain, self.number = folder, complain, 0
@@ -70,10 +70,7 @@ class _Store:
         self.records[path], self.sizes[path] = record, len(text)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # snapshots are private
-            with replacing(path) as temporary, temporary.open("w") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
+            write_whole(path, text.encode())
         except OSError as error:
             self.complain(f"{name_of(record)} would not outlive a restart: {error}")
 

@@ -63,7 +63,7 @@ class Progress(NamedTuple):
     pictures: int = 0  # in an epoch
     steps: tuple[dict[str, float], ...] = ()  # each step's losses, if the recipe asks for them
 
-# %% ../../nbs/train/fitting.ipynb #233e9b03
+# %% ../../nbs/train/fitting.ipynb #956ff63b
 class Learner(lightning.LightningModule):
     """A network, its moving average, its data and its recipe."""
 
@@ -143,10 +143,8 @@ class Learner(lightning.LightningModule):
                 scores = validate(predict, self.splits, self.recipe, self.network.vote)
             row |= {f"val/{name}": value for name, value in scores.items()}
         history = [*history, row | {"epoch_s": time.perf_counter() - self.started}]
-        is_worse = row.get("val/score", np.nan) < history[best_epoch - 1].get(
-            "val/score", np.nan
-        )  # never with no score
-        if every or not is_worse:
+        score, best = (each.get("val/score", np.nan) for each in (row, history[best_epoch - 1]))
+        if every or not score < best:  # with no score, the latest
             best_epoch = len(history)
             weights = {name: each.cpu().contiguous().clone() for name, each in self.average.state_dict().items()}
         self.progress = Progress(history, best_epoch, weights, len(self.splits.train), (*steps, *self.step_losses))
