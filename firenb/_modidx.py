@@ -1053,6 +1053,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'firenb/experiments/study.py'),
                                           'firenb.experiments.study.Study.sets': ( 'experiments/study.html#study.sets',
                                                                                    'firenb/experiments/study.py'),
+                                          'firenb.experiments.study.Study.stages': ( 'experiments/study.html#study.stages',
+                                                                                     'firenb/experiments/study.py'),
                                           'firenb.experiments.study.Study.stored': ( 'experiments/study.html#study.stored',
                                                                                      'firenb/experiments/study.py'),
                                           'firenb.experiments.study.Study.test': ( 'experiments/study.html#study.test',

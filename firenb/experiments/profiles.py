@@ -32,7 +32,7 @@ class OnFire:
     region_epochs: int | None = None  # for every network on superpixels; by default, as many as on frames
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
-# %% ../../nbs/experiments/profiles.ipynb #e65f9ff2
+# %% ../../nbs/experiments/profiles.ipynb #f51e94e9
 @dataclass(frozen=True)
 class Profile:
     """Where a study's output goes, below `reports/`, and how it trains."""
@@ -48,6 +48,7 @@ class Profile:
     ember: tuple[Recipe, ...]  # stages; in a stage's `start`, {0} stands for the first one's run, and so on
     ablations: Mapping[str, Recipe] = field(default_factory=dict)  # Ember with parts of its recipe left out
     teacher: Recipe | None = None  # of each Ember recipe whose `teacher` is `TAUGHT`
+    field_stages: Mapping[str, Recipe] = field(default_factory=dict)  # that follow `detector` or `classifier`
     peer_epochs: int = 40  # of YOLO11n, on the first corpus; 0 for no peer
     peer_size: int = 224
     timing_size: int = 640  # at which the Ghost paper's networks are timed
@@ -211,8 +212,30 @@ _ABLATIONS = {
     "no close-ups": replace(_SHORT, augment=replace(_SMALL, crop=None)),
 }
 
-# %% ../../nbs/experiments/profiles.ipynb #293524c0
+# %% ../../nbs/experiments/profiles.ipynb #f595d7cd
 SETS = "boxes+skies+photos"
+_FIELD_DETECTOR = Recipe(
+    "yolov5s-lightweight",
+    f"{SETS}+fires+calm",
+    epochs=3,
+    rate=0.002,
+    average=0.995,
+    augment=Augment(mosaic=0.7, grow=True, plain_end=0),
+    repeats=(("ikun", 0), ("continuous", 0), ("firesense", 0)),  # they leave smoke unboxed
+    budget=(0.0055, 0.003),
+)
+_FIELD_CLASSIFIER = Recipe(
+    "shufflenet-onfire",
+    _FIELD_DETECTOR.data,
+    ("fire",),
+    size=192,
+    epochs=4,
+    batch=64,
+    rate=0.003,
+    average=0.995,
+    augment=Augment(scale=1.3, grow=True),
+    budget=(0.0085,),
+)
 STANDARD = Profile(
     folder="",
     detector=Recipe("yolov5s-lightweight", SETS, **Yolo.defaults()),
@@ -243,6 +266,7 @@ STANDARD = Profile(
     ),
     ember=_EMBER_STAGES,
     ablations={"Ember from scratch": _SCRATCH},
+    field_stages={"detector": _FIELD_DETECTOR, "classifier": _FIELD_CLASSIFIER},
     fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table3", "table4"), 1) | {"table2": 2},
 )
 

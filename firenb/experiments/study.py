@@ -84,7 +84,7 @@ class Report:
         with replacing(self.folder / name) as file:
             file.write_bytes(content)
 
-# %% ../../nbs/experiments/study.ipynb #b57d9486
+# %% ../../nbs/experiments/study.ipynb #f114ecc4
 def _blaze(seed: int, folder: Path) -> Sample:
     scene, path = make_blaze(seed), folder / f"{seed}.png"
     Image.fromarray(scene.pixels).save(path)
@@ -146,6 +146,13 @@ class Study(Report):
     def run(self, recipe: Recipe) -> Run:
         """The finished run of a recipe."""
         return self.store.run(recipe, lambda: self.corpus.splits(recipe.data))
+
+    def stages(self, name: str) -> list[Run]:
+        """The runs that make the profile's `detector`, `classifier` or `localiser`. The last is the model."""
+        first = self.run(getattr(self.profile, name))
+        if self.own_data or name not in self.profile.field_stages:
+            return [first]
+        return [first, self.run(replace(self.profile.field_stages[name], start=first.folder.name))]
 
     def test(self, run: Run, sets: Iterable[str] | None = None) -> dict[str, dict[str, Any]]:
         """A run's evaluation on the `test` split of each set; by default, of the sets in its recipe."""
