@@ -22,7 +22,7 @@ from numpy.typing import ArrayLike
 from .boxes import areas, shared_areas
 from .motion import part
 
-# %% ../../nbs/infer/alarms.ipynb #731d2e17
+# %% ../../nbs/infer/alarms.ipynb #04dc4317
 # x1, y1, x2, y2, or a polygon's x, y pairs; as fractions of the frame, so that it outlasts a change of size
 Zone = Sequence[float] | Sequence[Sequence[float]]
 

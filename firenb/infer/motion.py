@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['GRID', 'BACKGROUND_SECONDS', 'thumbnail', 'part', 'camera_shift', 'Motion']
 
-# %% ../../nbs/infer/motion.ipynb #99ac2400
+# %% ../../nbs/infer/motion.ipynb #15eba735
 import math
+from collections.abc import Sequence
+from functools import reduce
 
 import cv2
 import numpy as np
@@ -53,7 +55,7 @@ def camera_shift(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     left = _quantile(cv2.absdiff(_shifted(before, shift, before), after)[::4, ::4], 0.8)
     return shift if left < 0.8 * misfit else np.zeros(2)
 
-# %% ../../nbs/infer/motion.ipynb #c58cbed9
+# %% ../../nbs/infer/motion.ipynb #6225e9c7
 BACKGROUND_SECONDS = 300
 
 
@@ -63,41 +65,43 @@ class Motion:
     def __init__(self, stabilise: bool = True) -> None:
         self.stabilise, self._time = stabilise, 0.0
         self.grey: np.ndarray = np.zeros((0, 0), np.uint8)
+        self.colours: Sequence[np.ndarray] = ()  # red, green and blue
         self.shift = np.zeros(2)  # since the frame before, in fractions of the frame
 
     def update(self, time: float, small: np.ndarray) -> None:
-        before, grey, elapsed = self.grey, cv2.cvtColor(small, cv2.COLOR_RGB2GRAY), time - self._time
-        self.small, self.grey, self._time = small, grey, time
-        if before.shape != grey.shape:
-            before, self.change = grey, np.zeros_like(grey)
-            self.flicker, self.background = np.zeros(grey.shape, np.float32), grey.astype(np.float32)
-        shift = camera_shift(before, grey) if self.stabilise else np.zeros(2)
-        self.shift = shift / grey.shape[::-1]
+        grey, colours, elapsed = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY), cv2.split(small), time - self._time
+        if self.grey.shape != grey.shape:
+            self.grey, self.colours, self.change = grey, colours, np.zeros_like(grey)
+            self.flicker, self.background = np.zeros(grey.shape, np.float32), colours[0].astype(np.float32)
+        shift = camera_shift(self.grey, grey) if self.stabilise else np.zeros(2)
+        before, self.shift = self.colours, shift / grey.shape[::-1]
+        self.grey, self.colours, self._time = grey, colours, time
         if shift.any():
-            before, self.background = _shifted(before, shift, grey), _shifted(self.background, shift, np.float32(grey))
+            before = [_shifted(old, shift, new) for old, new in zip(before, colours, strict=True)]
+            self.background = _shifted(self.background, shift, np.float32(colours[0]))
             self.change, self.flicker = (_shifted(each, shift, 0 * each) for each in (self.change, self.flicker))
-        change = cv2.absdiff(grey, before)
+        change = reduce(cv2.max, map(cv2.absdiff, colours, before, strict=True))
         change = cv2.subtract(change, np.full_like(change, min(255, 2 * _quantile(change[::4, ::4], 0.5))))
         if shift.any():  # no shift fits every edge, since the camera also turns and things lie at different depths
             change = cv2.subtract(change, cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, np.ones((3, 3))) // 3)
         cv2.accumulateWeighted(cv2.min(change, self.change), self.flicker, 0.2)
-        cv2.accumulateWeighted(grey, self.background, min(elapsed / BACKGROUND_SECONDS, 0.1))
+        cv2.accumulateWeighted(colours[0], self.background, min(elapsed / BACKGROUND_SECONDS, 0.1))
         self.change = change
 
     def changed(self, box: np.ndarray) -> float:
-        """By how many grey levels the liveliest tenth of a box has just changed."""
+        """By how many levels the liveliest tenth of a box has just changed."""
         return _quantile(part(self.change, box), 0.9)
 
     def novelty(self, box: np.ndarray) -> float:
-        """By how many grey levels a quarter of a box differs from the background."""
-        return _quantile(np.abs(part(self.grey, box) - part(self.background, box)), 0.75)
+        """By how many levels of red a quarter of a box differs from the background."""
+        return _quantile(np.abs(part(self.colours[0], box) - part(self.background, box)), 0.75)
 
     def interest(self) -> np.ndarray:
         """For each 4×4 pixels, how much they look like the start of a fire: warm flicker, or new light."""
         size = max(1, self.grey.shape[1] // 4), max(1, self.grey.shape[0] // 4)
-        glow = cv2.subtract(self.grey, self.background, dtype=cv2.CV_32F)
+        red, _, blue = self.colours
+        glow = cv2.subtract(red, self.background, dtype=cv2.CV_32F)
         signs = cv2.scaleAdd(cv2.threshold(glow, 40, 0, cv2.THRESH_TOZERO)[1], 0.05, self.flicker)
-        red, _, blue = cv2.split(self.small)
         warmth = cv2.dilate(cv2.subtract(red, blue), np.ones((5, 5)))
         weights = 0.3 + np.minimum(cv2.resize(warmth, size), 70) / np.float32(100)
         return cv2.resize(cv2.blur(signs, (4, 4)), size) * weights
