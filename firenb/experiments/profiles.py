@@ -212,7 +212,7 @@ _ABLATIONS = {
     "no close-ups": replace(_SHORT, augment=replace(_SMALL, crop=None)),
 }
 
-# %% ../../nbs/experiments/profiles.ipynb #f595d7cd
+# %% ../../nbs/experiments/profiles.ipynb #f2814146
 SETS = "boxes+skies+photos"
 _FIELD_DETECTOR = Recipe(
     "yolov5s-lightweight",
@@ -251,7 +251,11 @@ STANDARD = Profile(
     ),
     comparison=Recipe("yolov5s-lightweight", "boxes", size=320, epochs=15, augment=Augment(mosaic=0.7)),
     powers=Recipe("yolov5s-lightweight", "boxes", size=192, epochs=8, augment=Augment(mosaic=0.7)),
-    localiser=Recipe("shufflenet-onfire", f"masks+{SETS}", ("fire",), **ShuffleNet.defaults(masks=True)),
+    localiser=replace(
+        Recipe("shufflenet-onfire", f"masks+{_FIELD_DETECTOR.data}", ("fire",), **ShuffleNet.defaults(masks=True)),
+        epochs=5,
+        regions=Regions(90_000, window=64, surround=0.4, frames=14_000),
+    ),
     onfire=OnFire(
         shufflenet=_PROTOCOL,
         retraining=replace(_PROTOCOL, epochs=5, rate=0.005, thaw=(("body.conv5", "body.fc"),)),
