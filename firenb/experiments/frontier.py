@@ -69,7 +69,11 @@ def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:
         family, name, {key.removesuffix(":random"): each for key, each in tested.items()}, partial(_model, run)
     )
 
-# %% ../../nbs/experiments/frontier.ipynb #d623604f
+# %% ../../nbs/experiments/frontier.ipynb #db2d79de
+def _timed_by_shape(study: Study, family: str, run: Run, name: str = "") -> Entry:
+    return _entry(study, family, run, name)._replace(shape=f"{run.recipe.model} at {run.recipe.input_size} px")
+
+
 def entries(study: Study) -> Iterator[Entry]:
     """The models, as the other studies have stored them."""
     ghost, onfire, ember = (study.stored(name) for name in ("ghost-yolo", "onfire", "ember"))
@@ -77,12 +81,12 @@ def entries(study: Study) -> Iterator[Entry]:
     yield _entry(ember, "Ember", ember_runs(ember)[-1])
     for name in VARIANTS:
         yield _entry(ghost, "Ghost paper", ghost.run(replace(profile.comparison, model=name)))
-    yield _entry(ghost, "Ghost paper", ghost.run(profile.detector), "yolov5s-lightweight, shipped")
+    yield _timed_by_shape(ghost, "Ghost paper", ghost.stages("detector")[-1], "yolov5s-lightweight, shipped")
     variants = [*pruning_runs(onfire), *(run for run in nasnet_runs(onfire) if run.recipe.trunk)]
     for run in {run.folder: run for run in (*frame_runs(onfire), *variants, *region_runs(onfire))}.values():
-        yield _entry(onfire, "OnFire paper", run)._replace(shape=f"{run.recipe.model} at {run.recipe.input_size} px")
-    for name, recipe in {"shufflenet-onfire": profile.classifier, "superpixels": profile.localiser}.items():
-        yield _entry(onfire, "OnFire paper", onfire.run(recipe), f"{name}, shipped")
+        yield _timed_by_shape(onfire, "OnFire paper", run)
+    for name, part in {"shufflenet-onfire": "classifier", "superpixels": "localiser"}.items():
+        yield _timed_by_shape(onfire, "OnFire paper", onfire.stages(part)[-1], f"{name}, shipped")
     for name, file in {"authors' frames": "shufflenet_ff.pt", "authors' regions": "shufflenet_sp.pt"}.items():
         for row in authors_rows(onfire, file):
             make = partial(authors_pipeline, build("shufflenet-onfire"), row.regions.count if row.regions else None)

@@ -17,7 +17,7 @@ from ..models.shufflenet import ShuffleNet
 from ..models.yolo import VARIANTS, Yolo
 from ..train.recipe import Recipe
 
-# %% ../../nbs/experiments/profiles.ipynb #f8b435a4
+# %% ../../nbs/experiments/profiles.ipynb #0d4d44aa
 @dataclass(frozen=True)
 class OnFire:
     """How the OnFire paper's networks are trained. Each recipe's `model` is replaced by each of its family."""
@@ -28,7 +28,6 @@ class OnFire:
     earlier: Recipe
     regions: Regions  # what each recipe sees in place of frames, for Tables IV and VI
     trunks: tuple[Recipe, ...] = ()  # distilled for the largest network of each width
-    region_trunk: Recipe | None = None  # for a pruning loop of its own, from which ShuffleNet starts on superpixels
     region_epochs: int | None = None  # for every network on superpixels; by default, as many as on frames
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
@@ -212,7 +211,7 @@ _ABLATIONS = {
     "no close-ups": replace(_SHORT, augment=replace(_SMALL, crop=None)),
 }
 
-# %% ../../nbs/experiments/profiles.ipynb #f2814146
+# %% ../../nbs/experiments/profiles.ipynb #3b55cd08
 SETS = "boxes+skies+photos"
 _FIELD_DETECTOR = Recipe(
     "yolov5s-lightweight",
@@ -262,7 +261,6 @@ STANDARD = Profile(
         nasnet=replace(_PROTOCOL, size=128, epochs=6, rate=0.005, pictures=3000),
         earlier=replace(_EARLIER, size=128, epochs=4, pictures=3000),
         regions=Regions(samples=10_000, window=64),
-        region_trunk=replace(_TRUNK, model="shufflenet-v00", size=224, epochs=9, augment=Augment(grow=True)),
         trunks=(
             _LAST_CONVOLUTION,
             *(replace(_TRUNK, model=name, size=128, epochs=5) for name in ("nasnet-v01", "nasnet-v05")),
@@ -271,7 +269,7 @@ STANDARD = Profile(
     ember=_EMBER_STAGES,
     ablations={"Ember from scratch": _SCRATCH},
     field_stages={"detector": _FIELD_DETECTOR, "classifier": _FIELD_CLASSIFIER},
-    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table3", "table4"), 1) | {"table2": 2},
+    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table3", "table4"), 1),
 )
 
 # %% ../../nbs/experiments/profiles.ipynb #0e686be1

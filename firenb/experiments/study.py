@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEMO_MARK', 'OWN_DEMO_MARK', 'report_folder', 'Report', 'Study']
 
-# %% ../../nbs/experiments/study.ipynb #47173bac
+# %% ../../nbs/experiments/study.ipynb #49d7d40f
 import copy
 import sys
 import tempfile
@@ -18,7 +18,7 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
-from ..data.corpus import Corpus
+from ..data.corpus import FIELD_SETS, Corpus
 from ..data.datasets import read_dataset
 from ..data.places import cache_folder, project_root
 from ..data.samples import Sample, fingerprint
@@ -84,7 +84,7 @@ class Report:
         with replacing(self.folder / name) as file:
             file.write_bytes(content)
 
-# %% ../../nbs/experiments/study.ipynb #f114ecc4
+# %% ../../nbs/experiments/study.ipynb #0725d9e7
 def _blaze(seed: int, folder: Path) -> Sample:
     scene, path = make_blaze(seed), folder / f"{seed}.png"
     Image.fromarray(scene.pixels).save(path)
@@ -155,8 +155,9 @@ class Study(Report):
         return [first, self.run(replace(self.profile.field_stages[name], start=first.folder.name))]
 
     def test(self, run: Run, sets: Iterable[str] | None = None) -> dict[str, dict[str, Any]]:
-        """A run's evaluation on the `test` split of each set; by default, of the sets in its recipe."""
-        sets = self.sets(run.recipe.data.split("+") if sets is None else sets)
+        """A run's evaluation on the `test` split of each set; by default, of its recipe's sets in the first corpus."""
+        own = [name for name in run.recipe.data.split("+") if name not in FIELD_SETS]
+        sets = self.sets(own if sets is None else sets)
         return {name: self.store.scores(run, name, partial(self._test_split, name)) for name in sets}
 
     def _test_split(self, name: str) -> list[Sample]:

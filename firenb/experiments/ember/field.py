@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIELD', 'field', 'others', 'close_up', 'conditions', 'stage', 'input_sizes', 'close_ups', 'switches']
 
-# %% ../../../nbs/experiments/ember/field.ipynb #be427bb4
+# %% ../../../nbs/experiments/ember/field.ipynb #ece0427e
 import copy
 import tempfile
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from ...data.samples import Sample, thin
 from ..study import Study
@@ -23,7 +24,7 @@ from ...measure.breakdowns import DAMAGE, Rows
 from ...measure.field import field_scores, look_at
 from ...media.images import read_image
 
-# %% ../../../nbs/experiments/ember/field.ipynb #17601dbb
+# %% ../../../nbs/experiments/ember/field.ipynb #f1852e53
 FIELD = "calm+fires+plumes"
 
 
@@ -37,11 +38,17 @@ def field(study: Study, model: Predictor) -> Rows:
     return rows
 
 
-def others(study: Study, _: Predictor) -> Rows:
-    """The same for the other shipped models, on a quarter of `calm` and of `fires`."""
-    samples = study.corpus.read("calm+fires", "test")
-    samples, names = thin(samples, len(samples) // 4), sorted(shipped_models().keys() - {DEFAULT_MODEL})
-    return [{"model": name} | row for name in names for row in field_scores(look_at(load(name), samples))]
+def others(study: Study) -> pd.DataFrame:
+    """The same for the other shipped models, on a quarter of `calm` and of `fires`. It is measured once for them."""
+    models = {name: load(name) for name in sorted(shipped_models().keys() - {DEFAULT_MODEL})}
+
+    def measure() -> dict[str, Rows]:
+        samples = study.corpus.read("calm+fires", "test")
+        scored = {name: field_scores(look_at(each, thin(samples, len(samples) // 4))) for name, each in models.items()}
+        return {"rows": [{"model": name} | row for name, rows in scored.items() for row in rows]}
+
+    record = study.measure("others", [each.spec.origin["run"] for each in models.values()], measure, scores="")
+    return pd.DataFrame(record["rows"]).round(4)
 
 # %% ../../../nbs/experiments/ember/field.ipynb #25d61242
 def close_up(sample: Sample) -> np.ndarray:

@@ -7,7 +7,6 @@ __all__ = ['KEPT', 'STEPS', 'by_seed', 'trunk_runs', 'pruning_runs', 'control_ru
            'region_runs', 'onfire_plan']
 
 # %% ../../../nbs/experiments/onfire/runs.ipynb #2e781851
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -101,17 +100,7 @@ def frame_runs(study: Study, repeat: int = 0) -> Iterator[Run]:
     if _chosen(study, ["shufflenet-v08"]):
         yield next(run for run in pruning_runs(study, repeat) if run.recipe.model in KEPT)
 
-# %% ../../../nbs/experiments/onfire/runs.ipynb #5b9393b0
-def _region_start(study: Study, pruned: Run, repeat: int) -> Run:
-    if not (onfire := study.profile.onfire).region_trunk:
-        return pruned
-    other = copy.copy(study)
-    other.profile = replace(
-        study.profile, onfire=replace(onfire, trunks=(onfire.region_trunk,), retraining=onfire.shufflenet)
-    )
-    return next(run for run in pruning_runs(other, repeat) if run.recipe.model in KEPT)
-
-
+# %% ../../../nbs/experiments/onfire/runs.ipynb #5cae314b
 def region_runs(study: Study, repeat: int = 0) -> Iterator[Run]:
     """The rows of Table IV."""
     regions = study.profile.onfire.regions
@@ -119,7 +108,7 @@ def region_runs(study: Study, repeat: int = 0) -> Iterator[Run]:
         recipe = run.recipe
         if recipe.start:
             recipe = replace(study.profile.onfire.shufflenet, model=recipe.model, seed=recipe.seed, trunk=None)
-            recipe = replace(recipe, start=_region_start(study, run, repeat).folder.name)
+            recipe = replace(recipe, start=run.folder.name)
         recipe = replace(recipe, data="masks", size=study.profile.localiser.size, pictures=None, regions=regions)
         recipe = replace(recipe, epochs=study.settings.epochs or study.profile.onfire.region_epochs or recipe.epochs)
         if recipe.model != "firenet":
