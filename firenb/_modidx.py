@@ -1208,6 +1208,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'firenb.infer.alarms.touching': ('infer/alarms.html#touching', 'firenb/infer/alarms.py')},
             'firenb.infer.boxes': { 'firenb.infer.boxes.areas': ('infer/boxes.html#areas', 'firenb/infer/boxes.py'),
                                     'firenb.infer.boxes.pairwise_iou': ('infer/boxes.html#pairwise_iou', 'firenb/infer/boxes.py'),
+                                    'firenb.infer.boxes.placed_in': ('infer/boxes.html#placed_in', 'firenb/infer/boxes.py'),
                                     'firenb.infer.boxes.pooled_evidence': ('infer/boxes.html#pooled_evidence', 'firenb/infer/boxes.py'),
                                     'firenb.infer.boxes.shared_areas': ('infer/boxes.html#shared_areas', 'firenb/infer/boxes.py'),
                                     'firenb.infer.boxes.suppress': ('infer/boxes.html#suppress', 'firenb/infer/boxes.py'),

@@ -6,7 +6,7 @@
 __all__ = ['NOTHING', 'Looks', 'CLOSE_UP', 'MIN_CLOSE_UP', 'MAX_INPUT', 'FOLLOW_INPUT', 'MIN_INTEREST', 'PATIENCE', 'Detections',
            'classify', 'detect', 'close_up', 'Looker']
 
-# %% ../../nbs/infer/looking.ipynb #a487ce62
+# %% ../../nbs/infer/looking.ipynb #c2e64780
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .alarms import Change, Rules, Zone, in_zones, paint_zone, touching
+from .boxes import placed_in
 from .motion import Motion, part
 from .predictor import Predictor
 
@@ -35,7 +36,7 @@ class Detections(NamedTuple):
 NOTHING = Detections(np.array([], str), np.zeros(0), np.zeros((0, 4)))
 Looks = dict[Hashable, Detections]  # of one frame, which several monitors with one model may share
 
-# %% ../../nbs/infer/looking.ipynb #9484f0cb
+# %% ../../nbs/infer/looking.ipynb #acf6b8c8
 def _painted(pixels: np.ndarray, zones: Sequence[Zone] | np.ndarray) -> np.ndarray:
     pixels = pixels.copy() if len(zones) else pixels
     for zone in zones:
@@ -57,7 +58,7 @@ def detect(
     for _ in range(2):
         result = model(view, min_probability=min_probability)
         inside = np.asarray(result.boxes, float) / ((result.width, result.height) * 2)
-        boxes = np.tile(region[:2], 2) + inside * np.tile(region[2:] - region[:2], 2)
+        boxes = placed_in(region, inside)
         seen, ignored = (
             Detections(np.array(result.labels, str), result.box_probabilities(), boxes),
             np.zeros(len(boxes), bool),

@@ -6,12 +6,13 @@
 __all__ = ['MAX_TILES', 'OVERLAP', 'Outputs', 'CLOSE_UPS', 'CLOSE_UP_SHARE', 'DISCOUNT', 'LARGE', 'LEAST_HEAT', 'tile_corners',
            'look_in_tiles', 'warm_spots', 'add_close_ups']
 
-# %% ../../nbs/infer/tiles.ipynb #ae24200f
+# %% ../../nbs/infer/tiles.ipynb #ee16f2fa
 from collections.abc import Callable
 
 import cv2
 import numpy as np
 
+from .boxes import placed_in
 from ..media.images import resize
 
 # %% ../../nbs/infer/tiles.ipynb #81bfa886
@@ -25,12 +26,12 @@ def tile_corners(count: int) -> np.ndarray:
     starts = np.stack(np.meshgrid(*[np.linspace(0, 1 - side, count)] * 2), -1).reshape(-1, 2)
     return np.hstack([starts, starts + side])
 
-# %% ../../nbs/infer/tiles.ipynb #a6b408db
+# %% ../../nbs/infer/tiles.ipynb #3384fa02
 def _place_boxes(outputs: Outputs, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     boxes = outputs["boxes"].clip(0, 1)
     is_cut = np.abs(corners - [0, 0, 1, 1]) > 1e-6
     whole = ~((np.abs(boxes - [0, 0, 1, 1]) < 0.02) & is_cut).any(1)
-    placed = np.tile(corners[:2], 2) + boxes[whole] * np.tile(corners[2:] - corners[:2], 2)
+    placed = placed_in(corners, boxes[whole])
     return placed.astype(np.float32), outputs["scores"][whole]
 
 

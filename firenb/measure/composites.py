@@ -24,7 +24,7 @@ from ..infer.monitor import Event
 from ..infer.predictor import Predictor
 from .clips import Clip, Outcome, replay
 
-# %% ../../nbs/measure/composites.ipynb #c1a2b3ac
+# %% ../../nbs/measure/composites.ipynb #ef1864a6
 WIDTH, HEIGHT, RATE = 1920, 1080, 5
 LEAD_IN, SECONDS = 1, 6  # of calm, and then of fire
 
@@ -64,7 +64,9 @@ def cut_flame(frames: Sequence[np.ndarray]) -> Flame | None:
         or np.quantile(widths, 0.1) < typical / 2
     ):
         return None
-    layers = np.concatenate([video * opacity[..., None], opacity[..., None]], -1)
+    alpha = opacity[..., None]
+    colours = video * alpha
+    layers = np.concatenate([colours, alpha], -1)
     return Flame(layers[:, y : y + height, x : x + width].copy(), typical)
 
 # %% ../../nbs/measure/composites.ipynb #479c98c1

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..samples import Sample
 
-# %% ../../../nbs/data/augment/sampling.ipynb #f3590e80
+# %% ../../../nbs/data/augment/sampling.ipynb #33e79d6a
 UNSEEN, FLOOR = 0.3, 0.01  # the score of a negative that has not been seen; what is added to each
 
 
@@ -36,7 +36,8 @@ class Sampler:
     def draw(self, rng: np.random.Generator) -> None:
         """Choose `pool`, the samples of the next epoch. No negative comes twice."""
         keys = np.log(FLOOR + self.hardness[self.candidates]) + rng.gumbel(size=len(self.candidates))
-        self.pool = np.concatenate([self.always, self.candidates[np.argsort(-keys)[: self.drawn]]])
+        chosen = self.candidates[np.argsort(-keys)[: self.drawn]]
+        self.pool = np.concatenate([self.always, chosen])
 
     def record(self, samples: np.ndarray, scores: np.ndarray) -> None:
         """Note the scores that some samples got. A crop can miss the hard part, so an old score fades slowly."""
