@@ -211,7 +211,7 @@ _ABLATIONS = {
     "no close-ups": replace(_SHORT, augment=replace(_SMALL, crop=None)),
 }
 
-# %% ../../nbs/experiments/profiles.ipynb #3b55cd08
+# %% ../../nbs/experiments/profiles.ipynb #5832d999
 SETS = "boxes+skies+photos"
 _FIELD_DETECTOR = Recipe(
     "yolov5s-lightweight",
@@ -254,6 +254,7 @@ STANDARD = Profile(
         Recipe("shufflenet-onfire", f"masks+{_FIELD_DETECTOR.data}", ("fire",), **ShuffleNet.defaults(masks=True)),
         epochs=5,
         regions=Regions(90_000, window=64, surround=0.4, frames=14_000),
+        budget=(0.02,),  # under 1%, it would miss nearly half of the fires
     ),
     onfire=OnFire(
         shufflenet=_PROTOCOL,
@@ -272,7 +273,7 @@ STANDARD = Profile(
     fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table1", "table3", "table4"), 1),
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #0e686be1
+# %% ../../nbs/experiments/profiles.ipynb #7bad1d68
 _DEMO_AUGMENT = replace(_LARGE.augment, sides=(96, 128, 192))
 DEMO = Profile(
     folder="demo",
@@ -281,7 +282,9 @@ DEMO = Profile(
     lookout=replace(STANDARD.lookout, size=128, epochs=3, batch=16),
     comparison=replace(STANDARD.comparison, size=64, epochs=3),
     powers=replace(STANDARD.powers, size=64, epochs=3, log_steps=True),
-    localiser=replace(STANDARD.localiser, data="masks", size=96, epochs=3, batch=32, regions=Regions(800, 20, 32, 0.4)),
+    localiser=replace(
+        STANDARD.localiser, data="masks", budget=None, size=96, epochs=3, batch=32, regions=Regions(800, 20, 32, 0.4)
+    ),
     onfire=OnFire(
         shufflenet=replace(_PROTOCOL, size=64, epochs=2),
         retraining=replace(_PROTOCOL, size=64, epochs=2),
