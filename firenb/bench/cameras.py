@@ -56,7 +56,7 @@ def _number(pixels: np.ndarray) -> int:
     step = pixels.shape[1] // BITS
     return int((pixels[8, step // 2 :: step, 1] > 127) @ (1 << np.arange(BITS)))
 
-# %% ../../nbs/bench/cameras.ipynb #d358d18d
+# %% ../../nbs/bench/cameras.ipynb #0ecbc720
 def _publish(chunks: list[bytes], url: str, start: float, stop: threading.Event) -> None:
     with (
         av.open(io.BytesIO(b"".join(chunks)), "r") as clip,
@@ -83,7 +83,7 @@ def _over_rtsp(chunks: list[bytes], start: float) -> Iterator[str]:
             url, stop = f"rtsp://{address}/clip", threading.Event()
             if not any("[RTSP]" in line for line in server.stdout or ()):
                 raise OSError("mediamtx did not start")
-            threading.Thread(target=list, args=[server.stdout], daemon=True).start()
+            (reader := threading.Thread(target=list, args=[server.stdout], daemon=True)).start()
             (feeder := threading.Thread(target=_publish, args=(chunks, url, start, stop))).start()
             try:
                 yield url
@@ -91,6 +91,7 @@ def _over_rtsp(chunks: list[bytes], start: float) -> Iterator[str]:
                 stop.set()
                 feeder.join()
                 server.kill()
+                reader.join()  # before its pipe is closed
 
 # %% ../../nbs/bench/cameras.ipynb #1749b2ca
 @contextlib.contextmanager
