@@ -87,7 +87,7 @@ _LAST_CONVOLUTION = replace(
     thaw=(("student.body.conv5", "project"),),
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #373ccfc4
+# %% ../../nbs/experiments/profiles.ipynb #03be4b83
 _EMBER = Recipe(
     "ember",
     "boxes+skies+photos+masks",
@@ -149,7 +149,19 @@ _LARGE = replace(
     budget=(0.0055, 0.003),
     int8=True,
 )
-_EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN, _FIELD, _LARGE)
+_LONGER = replace(
+    _LARGE,
+    size=352,
+    epochs=5,
+    rate=0.0014,
+    average=0.998,
+    augment=replace(_LARGE.augment, paste=0.08),
+    start="{5}",
+    drop_path=0.05,
+    repeats=(("fss", 4), ("khan", 2), ("bilkent", 2)),
+    validate_every=2,
+)
+_EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN, _FIELD, _LARGE, _LONGER)
 _SCRATCH = Recipe(
     "ember", _EMBER.data, size=224, epochs=10, passes=2, batch=64, rate=0.005, decay=0.1, augment=_THIRD.augment
 )

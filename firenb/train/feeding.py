@@ -23,7 +23,7 @@ from .frozen import FeatureBatches, cached_features, run_stages
 from .launching import Launch
 from .recipe import Recipe
 
-# %% ../../nbs/train/feeding.ipynb #b8e0eccf
+# %% ../../nbs/train/feeding.ipynb #cf23135c
 class Pictures:
     """One process's share of a recipe's batches."""
 
@@ -31,6 +31,7 @@ class Pictures:
         self.splits, self.recipe, self.place = splits, recipe, place
         settings = {name: getattr(recipe, name) for name in ("size", "epochs", "augment", "seed")}
         settings |= {"batch": recipe.batch // place.processes, "passes": recipe.passes or 1}
+        settings |= {"processes": place.processes}
         self.sampler = Sampler(splits.train, recipe.labels, recipe.mining, dict(recipe.repeats or ()))
         self.batches = Batches(splits.train, recipe.labels, sampler=self.sampler, **settings)
         self.steps = self.batches.per_epoch // place.processes  # in an epoch

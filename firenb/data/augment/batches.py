@@ -114,7 +114,7 @@ class Sources:
             paste(images[picture], pixels, corners, scale * np.divide(self.side, pixels.shape[1::-1]), shift)
         return images
 
-# %% ../../../nbs/data/augment/batches.ipynb #add99377
+# %% ../../../nbs/data/augment/batches.ipynb #421a5ceb
 class Batches(Dataset[Batch]):
     """All the batches of a training run, numbered through the epochs."""
 
@@ -130,8 +130,9 @@ class Batches(Dataset[Batch]):
         seed: int,
         passes: int = 1,
         sampler: Sampler | None = None,
+        processes: int = 1,
     ) -> None:
-        self.size, self.epochs, self.augment, self.seed = size, epochs, augment, seed
+        self.size, self.epochs, self.augment, self.seed, self.processes = size, epochs, augment, seed, processes
         self.sampler, self.labels = sampler or Sampler(samples, labels), list(labels)
         self.sources = Sources(samples, unit := round(size * (augment.detail or 1)), augment)
         self.per_pass = math.ceil(len(self.sampler.pool) / batch)
@@ -147,7 +148,8 @@ class Batches(Dataset[Batch]):
     def side(self, number: int) -> int:
         """A batch's size. With `grow` it is 60%, 80%, then all of it, in steps of 64 that suit any network."""
         if sides := self.augment.sides:
-            return sides[np.random.default_rng([self.seed, 2, number]).integers(len(sides))]
+            first = number - number % self.per_epoch % self.processes  # a step's batches are alike, so nobody waits
+            return sides[np.random.default_rng([self.seed, 2, first]).integers(len(sides))]
         epoch = number // self.per_epoch
         share = (0.6, 0.8, 1)[3 * (epoch + 1) // (self.epochs + 1)] if self.augment.grow else 1
         return self.size - 64 * round(self.size * (1 - share) / 64)
