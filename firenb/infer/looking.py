@@ -121,7 +121,7 @@ class _Search:
         part(self.fatigue, peak + np.r_[-reach, reach])[:] = 1
         return peak
 
-# %% ../../nbs/infer/looking.ipynb #cbed2b30
+# %% ../../nbs/infer/looking.ipynb #38bc70a3
 class Looker:
     """Looks at one camera's frames, for the labels in `thresholds`."""
 
@@ -163,7 +163,7 @@ class Looker:
 
     def _detect(self, model: Predictor, pixels: np.ndarray, region: np.ndarray, looks: Looks) -> Detections:
         min_probability = self.rules.least * min(self.thresholds.values())
-        if (key := (model is self.model, (model.spec.width, min_probability), *region.tolist())) not in looks:
+        if (key := (model is self.model, model.spec.width, min_probability, *region.tolist())) not in looks:
             looks[key] = detect(model, pixels, region, min_probability, self.rules)
         cuts = [self.rules.least * self.thresholds.get(label, np.inf) for label in looks[key].labels]
         return looks[key].only(looks[key].scores >= cuts)

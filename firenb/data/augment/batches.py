@@ -114,7 +114,7 @@ class Sources:
             paste(images[picture], pixels, corners, scale * np.divide(self.side, pixels.shape[1::-1]), shift)
         return images
 
-# %% ../../../nbs/data/augment/batches.ipynb #421a5ceb
+# %% ../../../nbs/data/augment/batches.ipynb #58044af8
 class Batches(Dataset[Batch]):
     """All the batches of a training run, numbered through the epochs."""
 
@@ -148,7 +148,7 @@ class Batches(Dataset[Batch]):
     def side(self, number: int) -> int:
         """A batch's size. With `grow` it is 60%, 80%, then all of it, in steps of 64 that suit any network."""
         if sides := self.augment.sides:
-            first = number - number % self.per_epoch % self.processes  # a step's batches are alike, so nobody waits
+            first = number - number % self.per_epoch % self.processes  # of the batches that share its step
             return sides[np.random.default_rng([self.seed, 2, first]).integers(len(sides))]
         epoch = number // self.per_epoch
         share = (0.6, 0.8, 1)[3 * (epoch + 1) // (self.epochs + 1)] if self.augment.grow else 1

@@ -24,7 +24,7 @@ from ...measure.breakdowns import DAMAGE, Rows
 from ...measure.field import field_scores, look_at
 from ...media.images import read_image
 
-# %% ../../../nbs/experiments/ember/field.ipynb #f1852e53
+# %% ../../../nbs/experiments/ember/field.ipynb #dbf891b2
 FIELD = "calm+fires+plumes"
 
 
@@ -44,7 +44,8 @@ def others(study: Study) -> pd.DataFrame:
 
     def measure() -> dict[str, Rows]:
         samples = study.corpus.read("calm+fires", "test")
-        scored = {name: field_scores(look_at(each, thin(samples, len(samples) // 4))) for name, each in models.items()}
+        quarter = thin(samples, len(samples) // 4)
+        scored = {name: field_scores(look_at(each, quarter)) for name, each in models.items()}
         return {"rows": [{"model": name} | row for name, rows in scored.items() for row in rows]}
 
     record = study.measure("others", [each.spec.origin["run"] for each in models.values()], measure, scores="")
