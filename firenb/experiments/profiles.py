@@ -87,7 +87,7 @@ _LAST_CONVOLUTION = replace(
     thaw=(("student.body.conv5", "project"),),
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #03be4b83
+# %% ../../nbs/experiments/profiles.ipynb #0acd209d
 _EMBER = Recipe(
     "ember",
     "boxes+skies+photos+masks",
@@ -151,7 +151,6 @@ _LARGE = replace(
 )
 _LONGER = replace(
     _LARGE,
-    size=352,
     epochs=5,
     rate=0.0014,
     average=0.998,
