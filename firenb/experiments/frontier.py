@@ -69,7 +69,7 @@ def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:
         family, name, {key.removesuffix(":random"): each for key, each in tested.items()}, partial(_model, run)
     )
 
-# %% ../../nbs/experiments/frontier.ipynb #db2d79de
+# %% ../../nbs/experiments/frontier.ipynb #0278c1a2
 def _timed_by_shape(study: Study, family: str, run: Run, name: str = "") -> Entry:
     return _entry(study, family, run, name)._replace(shape=f"{run.recipe.model} at {run.recipe.input_size} px")
 
@@ -78,7 +78,7 @@ def entries(study: Study) -> Iterator[Entry]:
     """The models, as the other studies have stored them."""
     ghost, onfire, ember = (study.stored(name) for name in ("ghost-yolo", "onfire", "ember"))
     profile = study.profile
-    yield _entry(ember, "Ember", ember_runs(ember)[-1])
+    yield _timed_by_shape(ember, "Ember", ember_runs(ember)[-1])
     for name in VARIANTS:
         yield _entry(ghost, "Ghost paper", ghost.run(replace(profile.comparison, model=name)))
     yield _timed_by_shape(ghost, "Ghost paper", ghost.stages("detector")[-1], "yolov5s-lightweight, shipped")

@@ -87,7 +87,7 @@ _LAST_CONVOLUTION = replace(
     thaw=(("student.body.conv5", "project"),),
 )
 
-# %% ../../nbs/experiments/profiles.ipynb #0acd209d
+# %% ../../nbs/experiments/profiles.ipynb #d697952e
 _EMBER = Recipe(
     "ember",
     "boxes+skies+photos+masks",
@@ -160,7 +160,8 @@ _LONGER = replace(
     repeats=(("fss", 4), ("khan", 2), ("bilkent", 2)),
     validate_every=2,
 )
-_EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN, _FIELD, _LARGE, _LONGER)
+_FIELD_MEAN = replace(_LONGER, epochs=1, pictures=4000, rate=0.0002, start="{5}+{6}", thaw=_HEADS, drop_path=None)
+_EMBER_STAGES = (_EMBER, _SECOND, _THIRD, _MEAN, _FIELD, _LARGE, _LONGER, _FIELD_MEAN)
 _SCRATCH = Recipe(
     "ember", _EMBER.data, size=224, epochs=10, passes=2, batch=64, rate=0.005, decay=0.1, augment=_THIRD.augment
 )

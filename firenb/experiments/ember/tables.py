@@ -111,7 +111,7 @@ def clips(study: Study, model: Predictor) -> Rows:
             rows.append({"clip": clip.name, "label": label, "share of frames": said.mean(), "first alarm, s": first})
     return rows
 
-# %% ../../../nbs/experiments/ember/tables.ipynb #e3fa7b4a
+# %% ../../../nbs/experiments/ember/tables.ipynb #635563b1
 def _stored(study: Study, run: Run, table: Callable[[Study, Predictor], Rows]) -> pd.DataFrame:
     name = f"{table.__name__.replace('_', '-')}-{run.recipe.key}"
     record = study.measure(name, run.folder.name, lambda: {"rows": table(study, run.model())})
@@ -124,8 +124,9 @@ def measured(study: Study, run: Run, table: Callable[[Study, Predictor], Rows], 
 
 
 def stage_table(study: Study, stages: Sequence[Run]) -> pd.DataFrame:
-    """The field scores on `val` of the last three stages: one before the field sets, and two on them."""
-    tables = {number: _stored(study, run, stage) for number, run in list(enumerate(stages, 1))[-3:]}
+    """The field scores on `val` of the last stage that has the first one's data, and of each stage after it."""
+    first = sum(run.recipe.data == stages[0].recipe.data for run in stages)
+    tables = {number: _stored(study, run, stage) for number, run in enumerate(stages[first - 1 :], first)}
     return pd.concat(tables, names=["stage", None]).reset_index(level="stage")
 
 # %% ../../../nbs/experiments/ember/tables.ipynb #60a9f79f
