@@ -22,7 +22,7 @@ from numpy.typing import ArrayLike
 from .boxes import areas, shared_areas
 from .motion import part
 
-# %% ../../nbs/infer/alarms.ipynb #04dc4317
+# %% ../../nbs/infer/alarms.ipynb #716ffb69
 # x1, y1, x2, y2, or a polygon's x, y pairs; as fractions of the frame, so that it outlasts a change of size
 Zone = Sequence[float] | Sequence[Sequence[float]]
 
@@ -56,7 +56,7 @@ class Rules:
     hold: float = 0.5  # share of the threshold that is enough to keep an alarm
     ignore: Mapping[str, Sequence[Zone]] = field(default_factory=dict)  # by label
     faint: float = 0.8  # share of the threshold that is enough for evidence that both changes and is new in the view
-    close_up: float = 0.8  # the score from which fire counts in a close-up, if the threshold is lower
+    close_up: float = 0.85  # the score from which fire counts in a close-up, if the threshold is lower
     new_after: float = 6.0  # seconds before something that does not change raises an alarm, if it is new in the view
     steady_after: float = 30.0  # likewise if it was there before, and the detector is very sure
 
