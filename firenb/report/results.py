@@ -60,7 +60,7 @@ def run_table(runs: Sequence[Run]) -> pd.DataFrame:
         )
     return pd.DataFrame(rows)
 
-# %% ../../nbs/report/results.ipynb #7461f0db
+# %% ../../nbs/report/results.ipynb #248a4924
 def end_to_end(stages: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     """The histories of stages, with each one's epochs counted on from those before it."""
     starts = accumulate(map(len, stages.values()), initial=0)
@@ -83,7 +83,7 @@ def plot_history(
             figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
         ):
             for name, history in histories.items():
-                axis.plot(history[column].dropna(), label=name)
+                axis.plot(history[column].dropna(), label=name, marker="o" if len(history) == 1 else "")
             if seeds:
                 spread = pd.concat([each[column] for each in seeds], axis=1)
                 band = spread.index, spread.min(axis=1), spread.max(axis=1)
