@@ -44,7 +44,7 @@ lint: $(READY)
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python tests/run_notebooks.py
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The long suites share two cores. The others wait on cameras, browsers and clusters, so they get the machine to themselves.
 LONG := $(addprefix tests/test_,study.py install.py docs.py peers.py)
