@@ -77,6 +77,10 @@ _EARLIER = Recipe(
     "firenet", "boxes", ("fire",), 224, 30, optimiser="adamw", rate=0.0003, augment=replace(PLAIN, flip=0.5)
 )
 _TRUNK = Recipe("", "boxes+skies", ("fire",), rate=0.005, imitate=TIMM_NAME)
+_NASNET_TRUNKS = tuple(
+    replace(_TRUNK, model=name, data=f"{_TRUNK.data}+fires+calm", size=128, epochs=3, batch=64)
+    for name in ("nasnet-v01", "nasnet-v05")
+)
 _LAST_CONVOLUTION = replace(
     _TRUNK,
     model="shufflenet-v00",
@@ -274,10 +278,7 @@ STANDARD = Profile(
         nasnet=replace(_PROTOCOL, size=128, epochs=6, rate=0.005, pictures=3000),
         earlier=replace(_EARLIER, size=128, epochs=4, pictures=3000),
         regions=Regions(samples=10_000, window=64),
-        trunks=(
-            _LAST_CONVOLUTION,
-            *(replace(_TRUNK, model=name, size=128, epochs=5) for name in ("nasnet-v01", "nasnet-v05")),
-        ),
+        trunks=(_LAST_CONVOLUTION, *_NASNET_TRUNKS),
     ),
     ember=_EMBER_STAGES,
     ablations={"Ember from scratch": _SCRATCH},
@@ -353,7 +354,7 @@ PAPER = Profile(
         nasnet=_PROTOCOL,
         earlier=replace(_EARLIER, epochs=_PROTOCOL.epochs),
         regions=_PAPER_REGIONS,
-        trunks=tuple(replace(_TRUNK, model=name, size=224, epochs=200) for name in ("nasnet-v01", "nasnet-v05")),
+        trunks=tuple(replace(each, size=224, epochs=30) for each in _NASNET_TRUNKS),
     ),
 )
 
