@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     name: str
     tested: dict[str, dict[str, Any]]
     make: Callable[[], Judge]
-    shape: str = ""  # all that its time depends on, if that does not depend on its weights
+    network: str  # what its time depends on, so that a race is kept when the same network is trained again
 
 
 def _model(run: Run) -> Judge:
@@ -65,34 +65,31 @@ def _entry(study: Study, family: str, run: Run, name: str = "") -> Entry:
     name = name or model + ("" if not regions else ", regions" if regions.window else ", whole-frame regions")
     boxes = "boxes:random" if run.recipe.data == "boxes:random" else "boxes"  # as in the Ghost paper's own profile
     tested = study.test(run, ["masks"] if regions else [boxes, "masks"] if family == "Ember" else [boxes])
-    return Entry(
-        family, name, {key.removesuffix(":random"): each for key, each in tested.items()}, partial(_model, run)
-    )
-
-# %% ../../nbs/experiments/frontier.ipynb #0278c1a2
-def _timed_by_shape(study: Study, family: str, run: Run, name: str = "") -> Entry:
-    return _entry(study, family, run, name)._replace(shape=f"{run.recipe.model} at {run.recipe.input_size} px")
+    tested = {key.removesuffix(":random"): each for key, each in tested.items()}
+    network = f"{run.recipe.model} at {run.recipe.input_size} px" + " in int8" * bool(run.recipe.int8)
+    return Entry(family, name, tested, partial(_model, run), network)
 
 
 def entries(study: Study) -> Iterator[Entry]:
     """The models, as the other studies have stored them."""
     ghost, onfire, ember = (study.stored(name) for name in ("ghost-yolo", "onfire", "ember"))
     profile = study.profile
-    yield _timed_by_shape(ember, "Ember", ember_runs(ember)[-1])
+    yield _entry(ember, "Ember", ember_runs(ember)[-1])
     for name in VARIANTS:
         yield _entry(ghost, "Ghost paper", ghost.run(replace(profile.comparison, model=name)))
-    yield _timed_by_shape(ghost, "Ghost paper", ghost.stages("detector")[-1], "yolov5s-lightweight, shipped")
-    variants = [*pruning_runs(onfire), *(run for run in nasnet_runs(onfire) if run.recipe.trunk)]
+    yield _entry(ghost, "Ghost paper", ghost.stages("detector")[-1], "yolov5s-lightweight, shipped")
+    variants = [*pruning_runs(onfire), *nasnet_runs(onfire)]
     for run in {run.folder: run for run in (*frame_runs(onfire), *variants, *region_runs(onfire))}.values():
-        yield _timed_by_shape(onfire, "OnFire paper", run)
+        yield _entry(onfire, "OnFire paper", run)
     for name, part in {"shufflenet-onfire": "classifier", "superpixels": "localiser"}.items():
-        yield _timed_by_shape(onfire, "OnFire paper", onfire.stages(part)[-1], f"{name}, shipped")
+        yield _entry(onfire, "OnFire paper", onfire.stages(part)[-1], f"{name}, shipped")
     for name, file in {"authors' frames": "shufflenet_ff.pt", "authors' regions": "shufflenet_sp.pt"}.items():
         for row in authors_rows(onfire, file):
             make = partial(authors_pipeline, build("shufflenet-onfire"), row.regions.count if row.regions else None)
-            yield Entry("peers", name, row.tested, make)
+            yield Entry("peers", name, row.tested, make, file)
     if profile.peer_epochs:
-        yield Entry("peers", "yolo11n", ember_peer.peer_record(ember)["sets"], partial(_yolo11n, profile.peer_size))
+        tested, size = ember_peer.peer_record(ember)["sets"], profile.peer_size
+        yield Entry("peers", "yolo11n", tested, partial(_yolo11n, size), f"yolo11n at {size} px")
 
 
 def _yolo11n(size: int) -> Judge:
@@ -114,10 +111,7 @@ def _race(study: Study, field: list[Entry]) -> dict[str, Any]:
 def frontier(study: Study) -> pd.DataFrame:
     """Each model's median time with its quartiles, and its test scores with their 95% intervals."""
     field = {entry.name: entry for entry in entries(study)}
-    inputs = {
-        name: entry.shape or next(iter(entry.tested.values()))["scores"].get("fire/A", {}).get("value")
-        for name, entry in field.items()
-    }
+    inputs = {name: entry.network for name, entry in field.items()}
     record, rows = study.measure("race", inputs, partial(_race, study, list(field.values()))), []
     for name, times in record["ms"].items():
         family, _, tested, *_ = ("untrained peers", "", {}) if name.startswith("yolo26n") else field[name]

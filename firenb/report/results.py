@@ -51,14 +51,16 @@ def run_table(runs: Sequence[Run]) -> pd.DataFrame:
     rows = []
     for run in {run.folder.name: run for run in runs}.values():
         recipe, record, total = run.recipe, run.record, run.history.sum()
+        rate = round(record["data"]["train"] * recipe.all_passes / total["train_s"])
+        threads = record["threads"] * record.get("processes", 1)
         rows.append(
             {"run": run.folder.name, "data": recipe.data, "size": recipe.size, "seed": recipe.seed}
             | {"epochs": recipe.epochs, "best epoch": record["best_epoch"], "minutes": round(total["epoch_s"] / 60, 1)}
-            | {"pictures a second": round(record["data"]["train"] * recipe.all_passes / total["train_s"])}
-            | {"loading share": round(total["loading_s"] / total["epoch_s"], 3), "threads": record["threads"]}
+            | {"pictures a second": None if recipe.mining or recipe.repeats else rate}
+            | {"loading share": round(total["loading_s"] / total["epoch_s"], 3), "threads": threads}
             | {"hardware": record["environment"]["gpu"] or record["environment"]["processor"]}
         )
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).astype({"pictures a second": "Int64"})
 
 # %% ../../nbs/report/results.ipynb #248a4924
 def end_to_end(stages: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
@@ -83,7 +85,7 @@ def plot_history(
             figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
         ):
             for name, history in histories.items():
-                axis.plot(history[column].dropna(), label=name, marker="o" if len(history) == 1 else "")
+                axis.plot(points := history[column].dropna(), label=name, marker="o" if len(points) == 1 else "")
             if seeds:
                 spread = pd.concat([each[column] for each in seeds], axis=1)
                 band = spread.index, spread.min(axis=1), spread.max(axis=1)

@@ -249,6 +249,7 @@ ONFIRE_TOPICS = {
         "the NasNet variant that it keeps is as good as any",
         "The NasNet variant that it keeps is as good as any.",
         "Another NasNet variant is better than the one that it keeps.",
+        "Variant 3 drops half of a pretrained trunk's cells, and our schedule leaves it less time to adapt.",
     ),
     "frames": Topic(
         partial(_comparisons, 3),
