@@ -248,8 +248,8 @@ ONFIRE_TOPICS = {
         _third,
         "the NasNet variant that it keeps is as good as any",
         "The NasNet variant that it keeps is as good as any.",
-        "Another NasNet variant is better than the one that it keeps.",
-        "Variant 3 drops half of a pretrained trunk's cells, and our schedule leaves it less time to adapt.",
+        "On our short schedule, another NasNet variant is better than the one that it keeps.",
+        "Variant 3 drops half of the trunk's normal cells, and the paper's longer training may mend more of that.",
     ),
     "frames": Topic(
         partial(_comparisons, 3),
