@@ -40,7 +40,7 @@ RULE = f"""\
 |---|---|---|
 | a size | ours is within 5% of the paper's; for operations, within 10% | it is not |
 | a speed, or a saving | our ratio is above 1, and at least three quarters of the paper's | it is not |
-| "more accurate" | the gap's interval lies above zero | it lies below zero, or holds zero and not the paper's gain |
+| "more accurate" | the gap's interval lies above zero, and reaches the paper's gain | it lies below either |
 | "as accurate" | the interval lies above a loss of {MARGIN} | it lies below that |
 
 Anything else is `inconclusive`, and comes with the least gap that the test could have seen. A gap is between means over
@@ -139,10 +139,10 @@ def better(reported: str, gap: Mapping[str, Any], claimed: float = 0, sign: int 
     """That a gap is a gain, which the paper puts at `claimed`. A `sign` of -1 turns the gap round."""
 
     def judge(moved: Score) -> tuple[str, str]:
-        if moved.low > 0:
-            return "reproduced", "it leads by more than noise"
         if moved.high < max(0, claimed):
             return "differs", "it trails by more than noise" if moved.high < 0 else "the paper's gain is ruled out"
+        if moved.low > 0:
+            return "reproduced", "it leads by more than noise"
         return "inconclusive", NOISE
 
     return _judged(reported, gap, sign, judge)
