@@ -828,6 +828,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'firenb/experiments/onfire/rows.py')},
             'firenb.experiments.onfire.runs': { 'firenb.experiments.onfire.runs._chosen': ( 'experiments/onfire/runs.html#_chosen',
                                                                                             'firenb/experiments/onfire/runs.py'),
+                                                'firenb.experiments.onfire.runs._compared': ( 'experiments/onfire/runs.html#_compared',
+                                                                                              'firenb/experiments/onfire/runs.py'),
                                                 'firenb.experiments.onfire.runs._named': ( 'experiments/onfire/runs.html#_named',
                                                                                            'firenb/experiments/onfire/runs.py'),
                                                 'firenb.experiments.onfire.runs._with_trunk': ( 'experiments/onfire/runs.html#_with_trunk',

@@ -78,9 +78,11 @@ def entries(study: Study) -> Iterator[Entry]:
     for name in VARIANTS:
         yield _entry(ghost, "Ghost paper", ghost.run(replace(profile.comparison, model=name)))
     yield _entry(ghost, "Ghost paper", ghost.stages("detector")[-1], "yolov5s-lightweight, shipped")
-    variants = [*pruning_runs(onfire), *nasnet_runs(onfire)]
-    for run in {run.folder: run for run in (*frame_runs(onfire), *variants, *region_runs(onfire))}.values():
+    for run in (compared := [*frame_runs(onfire), *region_runs(onfire)]):
         yield _entry(onfire, "OnFire paper", run)
+    for run in (*pruning_runs(onfire), *nasnet_runs(onfire)):
+        if run not in compared:
+            yield _entry(onfire, "OnFire paper", run, run.recipe.model)
     for name, part in {"shufflenet-onfire": "classifier", "superpixels": "localiser"}.items():
         yield _entry(onfire, "OnFire paper", onfire.stages(part)[-1], f"{name}, shipped")
     for name, file in {"authors' frames": "shufflenet_ff.pt", "authors' regions": "shufflenet_sp.pt"}.items():

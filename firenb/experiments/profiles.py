@@ -8,6 +8,7 @@ __all__ = ['SETS', 'STANDARD', 'DEMO', 'PAPER', 'PROFILES', 'OnFire', 'Profile']
 # %% ../../nbs/experiments/profiles.ipynb #6db1b376
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..blocks.inverted import TIMM_NAME
 from ..data.augment.settings import PLAIN, Augment
@@ -28,6 +29,7 @@ class OnFire:
     earlier: Recipe
     regions: Regions  # what each recipe sees in place of frames, for Tables IV and VI
     trunks: tuple[Recipe, ...] = ()  # distilled for the largest network of each width
+    transfer: Recipe | None = field(default=None, kw_only=True)  # its own two networks, in Tables III and IV
     region_epochs: int | None = None  # for every network on superpixels; by default, as many as on frames
     only: tuple[str, ...] = ()  # if any are named, the other networks are left out
 
@@ -51,10 +53,10 @@ class Profile:
     peer_epochs: int = 40  # of YOLO11n, on the first corpus; 0 for no peer
     peer_size: int = 224
     timing_size: int = 640  # at which the Ghost paper's networks are timed
-    fewer_seeds: Mapping[str, int] = field(default_factory=dict)  # for a detector or a comparison, in place of three
+    fewer_seeds: Mapping[str, int] = field(default_factory=dict)  # for a network or a comparison, in place of three
 
     def seeds(self, name: str) -> range:
-        """What is added to a recipe's seed for each run of a detector, of `alpha-iou`, or of `table1` to `table4`."""
+        """What is added to a recipe's seed for each run of a network, of `alpha-iou`, or of `table1` to `table4`."""
         return range(self.fewer_seeds.get(name, 3))
 
 # %% ../../nbs/experiments/profiles.ipynb #2356b698
@@ -93,6 +95,8 @@ _LAST_CONVOLUTION = replace(
 
 # %% ../../nbs/experiments/profiles.ipynb #5832d999
 SETS = "boxes+skies+photos"
+_BUDGET: dict[str, Any] = {"pictures": 1500, "size": 224, "epochs": 10}  # of every network in Table III
+_RETRAINING = replace(_PROTOCOL, epochs=5, rate=0.005, thaw=(("body.conv5", "body.fc"),))
 _FIELD_DETECTOR = Recipe(
     "yolov5s-lightweight",
     f"{SETS}+fires+calm",
@@ -138,16 +142,18 @@ STANDARD = Profile(
     ),
     onfire=OnFire(
         shufflenet=_PROTOCOL,
-        retraining=replace(_PROTOCOL, epochs=5, rate=0.005, thaw=(("body.conv5", "body.fc"),)),
+        retraining=_RETRAINING,
         nasnet=replace(_PROTOCOL, size=128, epochs=6, rate=0.005, pictures=3000),
-        earlier=replace(_EARLIER, size=128, epochs=4, pictures=3000),
+        earlier=replace(_EARLIER, **_BUDGET),
+        transfer=replace(_RETRAINING, **_BUDGET, trunk="authors", rate=0.05, warmup=0.05, final_rate=0.02),
         regions=Regions(samples=10_000, window=64),
+        region_epochs=4,
         trunks=(_LAST_CONVOLUTION, *_NASNET_TRUNKS),
     ),
     ember=recipes.STAGES,
     ablations={"Ember from scratch": recipes.FROM_SCRATCH},
     field_stages={"detector": _FIELD_DETECTOR, "classifier": _FIELD_CLASSIFIER},
-    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table3", "table4"), 1),
+    fewer_seeds=dict.fromkeys((*VARIANTS[:-1], "alpha-iou", "table4", "inception-v1-onfire", "inception-v4-onfire"), 1),
 )
 
 # %% ../../nbs/experiments/profiles.ipynb #7bad1d68

@@ -43,10 +43,11 @@ def starting_weights(run: Run) -> str:
     recipe = run.recipe
     if recipe.start:
         return "the earlier run " + recipe.start.rsplit("-", 2)[0]
-    if recipe.trunk in (None, "imagenet"):
-        return "an ImageNet trunk" if recipe.trunk else "random weights"
+    named = {None: "random weights", "imagenet": "an ImageNet trunk", "authors": "the authors' ImageNet trunk"}
+    if recipe.trunk in named:
+        return named[recipe.trunk]
     released = Run(run.folder.parent / str(recipe.trunk)).recipe.trunk == "authors"
-    return "the authors' ImageNet trunk and a distilled last convolution" if released else "a distilled trunk"
+    return f"{named['authors']} and a distilled last convolution" if released else "a distilled trunk"
 
 
 def how_trained(run: Run) -> str:

@@ -7,6 +7,7 @@ __all__ = ['KEPT', 'STEPS', 'by_seed', 'trunk_runs', 'pruning_runs', 'control_ru
            'random_trunk_runs', 'frame_runs', 'region_runs', 'onfire_plan']
 
 # %% ../../../nbs/experiments/onfire/runs.ipynb #2e781851
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -38,7 +39,11 @@ def _chosen(study: Study, names: Iterable[str]) -> list[str]:
 
 def by_seed(study: Study, table: str, runs: Callable[[Study, int], Iterable[Run]]) -> list[list[Run]]:
     """For each row of a table, its run for each seed. `runs` gives the rows, with a number added to their seeds."""
-    return [list(row) for row in zip(*(list(runs(study, each)) for each in study.profile.seeds(table)), strict=True)]
+    rows = defaultdict(list)
+    for repeat in study.profile.seeds(table):
+        for run in runs(study, repeat):
+            rows[run.recipe.model, run.recipe.regions].append(run)
+    return list(rows.values())
 
 
 def trunk_runs(study: Study, runs: Iterable[Run]) -> list[Run]:
@@ -71,13 +76,12 @@ def control_runs(study: Study, loop: Sequence[Sequence[Run]]) -> list[Run]:
     return [study.run(replace(run.recipe, model="shufflenet-v00", epochs=epochs, thaw=thaw or None)) for run in loop[1]]
 
 # %% ../../../nbs/experiments/onfire/runs.ipynb #228bf500
-def nasnet_recipe(study: Study, name: str, repeat: int = 0, pretrained: bool = True) -> Recipe:
-    """The paper's protocol for one variant."""
+def nasnet_recipe(study: Study, recipe: Recipe, name: str, repeat: int = 0, pretrained: bool = True) -> Recipe:
+    """A recipe, for one variant: with its trunk, and thawed as in the paper."""
     with torch.device("meta"):
         stages = list(build(name).stages())
     thawed = tuple(stages[stages.index("body.reduce2") :])
-    recipe = study.profile.onfire.nasnet
-    recipe = replace(recipe, model=name, seed=recipe.seed + repeat, thaw=(("body.fc",), thawed))
+    recipe = replace(recipe, model=name, seed=recipe.seed + repeat, trunk=None, thaw=(("body.fc",), thawed))
     largest = "nasnet-v01" if NASNETS[name].filters == 1056 else "nasnet-v05"
     return _with_trunk(study, recipe, largest) if pretrained else recipe
 
@@ -85,34 +89,42 @@ def nasnet_recipe(study: Study, name: str, repeat: int = 0, pretrained: bool = T
 def nasnet_runs(study: Study, repeat: int = 0) -> Iterator[Run]:
     """The eight variants. Every seed starts from the same trunk, as it would from ImageNet's."""
     for name in _chosen(study, [name for name in NASNETS if name != "nasnet-onfire"]):
-        yield study.run(nasnet_recipe(study, name, repeat))
+        yield study.run(nasnet_recipe(study, study.profile.onfire.nasnet, name, repeat))
 
 
 def random_trunk_runs(study: Study) -> list[list[Run]]:
     """Four of them from random trunks. No verdict rests on these, so each has one seed."""
     names = _chosen(study, ["nasnet-v01", "nasnet-v03", "nasnet-v05", "nasnet-v07"])
-    return [[study.run(nasnet_recipe(study, name, pretrained=False))] for name in names]
+    return [[study.run(nasnet_recipe(study, study.profile.onfire.nasnet, name, pretrained=False))] for name in names]
 
 # %% ../../../nbs/experiments/onfire/runs.ipynb #de834af1
+def _compared(study: Study, repeat: int) -> Iterator[Recipe]:
+    onfire, own = study.profile.onfire, named_networks(study, registered("classify"))
+    for name in [*_chosen(study, EARLIER), *own, *_chosen(study, KEPT)]:
+        if repeat not in study.profile.seeds(name):
+            continue
+        if name not in KEPT:
+            yield replace(onfire.earlier, model=name, seed=onfire.earlier.seed + repeat)
+        elif name in NASNETS:
+            yield nasnet_recipe(study, onfire.transfer or onfire.nasnet, name, repeat)
+        elif onfire.transfer:
+            yield replace(onfire.transfer, model=name, seed=onfire.transfer.seed + repeat)
+        else:
+            yield next(run.recipe for run in pruning_runs(study, repeat) if run.recipe.model == name)
+
+
 def frame_runs(study: Study, repeat: int = 0) -> Iterator[Run]:
     """The rows of Table III. A user's network that `only` names is trained as the earlier ones are."""
-    earlier = study.profile.onfire.earlier
-    for name in [*_chosen(study, EARLIER), *named_networks(study, registered("classify"))]:
-        yield study.run(replace(earlier, model=name, seed=earlier.seed + repeat))
-    for name in _chosen(study, ["nasnet-v03"]):
-        yield study.run(nasnet_recipe(study, name, repeat))
-    if _chosen(study, ["shufflenet-v08"]):
-        yield next(run for run in pruning_runs(study, repeat) if run.recipe.model in KEPT)
+    return map(study.run, _compared(study, repeat))
 
 # %% ../../../nbs/experiments/onfire/runs.ipynb #5cae314b
 def region_runs(study: Study, repeat: int = 0) -> Iterator[Run]:
     """The rows of Table IV."""
     regions = study.profile.onfire.regions
-    for run in frame_runs(study, repeat):
-        recipe = run.recipe
+    for recipe in _compared(study, repeat):
         if recipe.start:
-            recipe = replace(study.profile.onfire.shufflenet, model=recipe.model, seed=recipe.seed, trunk=None)
-            recipe = replace(recipe, start=run.folder.name)
+            fresh = replace(study.profile.onfire.shufflenet, model=recipe.model, seed=recipe.seed, trunk=None)
+            recipe = replace(fresh, start=study.run(recipe).folder.name)
         recipe = replace(recipe, data="masks", size=study.profile.localiser.size, pictures=None, regions=regions)
         recipe = replace(recipe, epochs=study.settings.epochs or study.profile.onfire.region_epochs or recipe.epochs)
         if recipe.model != "firenet":
@@ -126,7 +138,8 @@ def onfire_plan(study: Study) -> Plan:
     profile, own = study.profile, registered("classify")
     trunks, nasnet, shufflenet = profile.onfire.trunks, profile.onfire.nasnet, profile.onfire.shufflenet
     compared = [*EARLIER, *KEPT, *KEPT.values(), *own]
-    frames = [*trunks, replace(nasnet, model="nasnet-v03"), shufflenet, profile.onfire.earlier]
+    transfer = profile.onfire.transfer
+    frames = [*trunks, replace(transfer or nasnet, model="nasnet-v03"), transfer or shufflenet, profile.onfire.earlier]
     frames += [replace(profile.onfire.earlier, model=name) for name in named_networks(study, own)]
     whole = Section([*frames, *study.sets(["photos", "skies"])], compared)
     regions = Section([*frames, profile.localiser, "masks"], [name for name in compared if name != "firenet"])

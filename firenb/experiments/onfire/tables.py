@@ -186,7 +186,7 @@ def comparison_table(rows: Sequence[Row], number: int) -> pd.DataFrame:
 
 # %% ../../../nbs/experiments/onfire/tables.ipynb #a414a1a0
 def plot_comparison(table: pd.DataFrame, networks: Iterable[Sequence[Run]]) -> Plot:
-    """The study's rows on the first test set beside the paper's, and each one's first seed on `val`."""
+    """The study's rows on the first test set beside the paper's, and each one's curve on `val`."""
     rows = table[(table["weights"] == "study") & (table["set"] == table["set"].iloc[0])]
     names = rows["network"] + np.where(rows["training"].str.contains("on whole frames"), ", no window", "")
     with style():
@@ -196,12 +196,13 @@ def plot_comparison(table: pd.DataFrame, networks: Iterable[Sequence[Run]]) -> P
         left.plot(rows["paper balanced"], names, label="the paper's, on its own data", **PAPER_MARK)
         left.set(xlabel="test balanced accuracy", ylim=(len(rows) - 0.5, -0.5))
         left.legend(loc="lower center", bbox_to_anchor=(0.5, 1))
-        for index, (name, (run, *_)) in enumerate(zip(names, networks, strict=True)):
-            if "val/score" in (history := run.history):
+        for index, (name, seeds) in enumerate(zip(names, networks, strict=True)):
+            if "val/score" in (history := (run := seeds[0]).history):
                 done = passes(run) - (len(history) - history.index) * (run.recipe.passes or 1)
-                right.plot(done, history["val/score"], marker="." if index < len(COLOURS) else "x", ms=3, label=name)
-        right.set(xlabel="passes over the training pictures", ylabel="val balanced accuracy", xscale="log")
-        right.xaxis.set_major_formatter("{x:g}")
+                scores = np.mean([each.history["val/score"] for each in seeds], 0)
+                right.plot(done, scores, marker="." if index < len(COLOURS) else "x", ms=3, label=name)
+        right.set(xlabel="passes over the training pictures", ylabel="val balanced accuracy")
+        right.locator_params("x", integer=True)
         if right.lines:
             figure.legend(*right.get_legend_handles_labels(), loc="outside right center")
     return figure
