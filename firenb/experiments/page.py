@@ -53,6 +53,8 @@ def _evidence(claims: pd.DataFrame) -> str:
         if len(claims) > 1
         else "Ours: {measured}; the paper: {reported}."
     )
+    if claims["verdict"].nunique() > 1:
+        line = '"{claim}" is `{verdict}`: ours {measured}, the paper\'s {reported}.'
     return " ".join(line.format_map(row) for row in claims.to_dict("records") if row["measured"])
 
 

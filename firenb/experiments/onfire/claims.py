@@ -6,7 +6,7 @@
 __all__ = ['STUDY', 'ROUNDING', 'ONFIRE_TOPICS']
 
 # %% ../../../nbs/experiments/onfire/claims.ipynb #7fb3efc2
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
@@ -109,10 +109,10 @@ def _compared(tables: Tables, number: int, score: str, first: str, second: str, 
     return better(reported, gap, claimed, sign) if strictly else as_good(reported, gap)
 
 
-def _comparisons(number: int, tables: Tables) -> Iterator[Claim]:
+def _comparisons(number: int, rivals: Sequence[str], tables: Tables) -> Iterator[Claim]:
     for table, score, first, second, strictly in COMPARISONS:
         relation, name = "better than" if strictly else "as good as", score.replace("balanced", "accuracy")
-        if table == number:
+        if table == number and second in rivals:
             claim = f"Table {'III' if number == 3 else 'IV'}, {name}: {first} is {relation} {second}"
             yield claim, STUDY, partial(_compared, tables, number, score, first, second, strictly)
 
@@ -251,15 +251,35 @@ ONFIRE_TOPICS = {
         "On our short schedule, another NasNet variant is better than the one that it keeps.",
         "Variant 3 drops half of the trunk's normal cells, and the paper's longer training may mend more of that.",
     ),
-    "frames": Topic(
-        partial(_comparisons, 3),
-        "its two networks match or beat the earlier ones on whole frames",
-        "On whole frames its networks rank against the earlier ones as it says.",
-        "On whole frames its networks do not all rank as it says.",
+    "against FireNet": Topic(
+        partial(_comparisons, 3, ["firenet"]),
+        "ShuffleNetV2-OnFire is more accurate than FireNet",
+        "On whole frames, ShuffleNetV2-OnFire is more accurate than FireNet.",
+        "On whole frames, ShuffleNetV2-OnFire does not lead FireNet as claimed.",
+        "Every network of Table III has one small budget, which favours those that start from ImageNet's features.",
+    ),
+    "against InceptionV3": Topic(
+        partial(_comparisons, 3, [V3]),
+        "it beats InceptionV3-OnFire in both accuracy and false alarms",
+        "It is more accurate than InceptionV3-OnFire, and raises fewer false alarms.",
+        "It does not lead InceptionV3-OnFire as claimed.",
+    ),
+    "against NasNet": Topic(
+        partial(_comparisons, 3, [NAS]),
+        "it finds more fires than NasNet-A-OnFire",
+        "It finds more fires than NasNet-A-OnFire.",
+        "It finds no more fires than NasNet-A-OnFire.",
+        "Our NasNet has a distilled trunk, which is weaker than the ImageNet one that ShuffleNet has.",
+    ),
+    "against InceptionV4": Topic(
+        partial(_comparisons, 3, [V4]),
+        "its two networks match InceptionV4-OnFire on whole frames",
+        "On whole frames its two networks rank against InceptionV4-OnFire as it says.",
+        "On whole frames its two networks do not both rank against InceptionV4-OnFire as it says.",
     ),
     "superpixels": Topic(
-        partial(_comparisons, 4),
-        "they do so on superpixels",
+        partial(_comparisons, 4, [*EARLIER, NAS]),
+        "they match or beat the earlier networks on superpixels",
         "On superpixels its networks rank against the earlier ones as it says.",
         "On superpixels its networks do not all rank as it says.",
     ),
