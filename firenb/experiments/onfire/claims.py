@@ -254,9 +254,9 @@ ONFIRE_TOPICS = {
     "against FireNet": Topic(
         partial(_comparisons, 3, ["firenet"]),
         "ShuffleNetV2-OnFire is more accurate than FireNet",
-        "On whole frames, ShuffleNetV2-OnFire is more accurate than FireNet.",
+        "On whole frames and our small budget, ShuffleNetV2-OnFire is more accurate than FireNet.",
         "On whole frames, ShuffleNetV2-OnFire does not lead FireNet as claimed.",
-        "Every network of Table III has one small budget, which favours those that start from ImageNet's features.",
+        "Few pictures favour a network that starts from ImageNet's features, and FireNet is the slowest to level off.",
     ),
     "against InceptionV3": Topic(
         partial(_comparisons, 3, [V3]),

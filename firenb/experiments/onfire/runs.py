@@ -76,11 +76,14 @@ def control_runs(study: Study, loop: Sequence[Sequence[Run]]) -> list[Run]:
     return [study.run(replace(run.recipe, model="shufflenet-v00", epochs=epochs, thaw=thaw or None)) for run in loop[1]]
 
 # %% ../../../nbs/experiments/onfire/runs.ipynb #228bf500
-def nasnet_recipe(study: Study, recipe: Recipe, name: str, repeat: int = 0, pretrained: bool = True) -> Recipe:
-    """A recipe, for one variant: with its trunk, and thawed as in the paper."""
+def nasnet_recipe(
+    study: Study, name: str, repeat: int = 0, pretrained: bool = True, recipe: Recipe | None = None
+) -> Recipe:
+    """A recipe for one variant, with its trunk and thawed as in the paper. By default it is Table I's."""
     with torch.device("meta"):
         stages = list(build(name).stages())
     thawed = tuple(stages[stages.index("body.reduce2") :])
+    recipe = recipe or study.profile.onfire.nasnet
     recipe = replace(recipe, model=name, seed=recipe.seed + repeat, trunk=None, thaw=(("body.fc",), thawed))
     largest = "nasnet-v01" if NASNETS[name].filters == 1056 else "nasnet-v05"
     return _with_trunk(study, recipe, largest) if pretrained else recipe
@@ -89,13 +92,13 @@ def nasnet_recipe(study: Study, recipe: Recipe, name: str, repeat: int = 0, pret
 def nasnet_runs(study: Study, repeat: int = 0) -> Iterator[Run]:
     """The eight variants. Every seed starts from the same trunk, as it would from ImageNet's."""
     for name in _chosen(study, [name for name in NASNETS if name != "nasnet-onfire"]):
-        yield study.run(nasnet_recipe(study, study.profile.onfire.nasnet, name, repeat))
+        yield study.run(nasnet_recipe(study, name, repeat))
 
 
 def random_trunk_runs(study: Study) -> list[list[Run]]:
     """Four of them from random trunks. No verdict rests on these, so each has one seed."""
     names = _chosen(study, ["nasnet-v01", "nasnet-v03", "nasnet-v05", "nasnet-v07"])
-    return [[study.run(nasnet_recipe(study, study.profile.onfire.nasnet, name, pretrained=False))] for name in names]
+    return [[study.run(nasnet_recipe(study, name, pretrained=False))] for name in names]
 
 # %% ../../../nbs/experiments/onfire/runs.ipynb #de834af1
 def _compared(study: Study, repeat: int) -> Iterator[Recipe]:
@@ -106,7 +109,7 @@ def _compared(study: Study, repeat: int) -> Iterator[Recipe]:
         if name not in KEPT:
             yield replace(onfire.earlier, model=name, seed=onfire.earlier.seed + repeat)
         elif name in NASNETS:
-            yield nasnet_recipe(study, onfire.transfer or onfire.nasnet, name, repeat)
+            yield nasnet_recipe(study, name, repeat, recipe=onfire.transfer)
         elif onfire.transfer:
             yield replace(onfire.transfer, model=name, seed=onfire.transfer.seed + repeat)
         else:
