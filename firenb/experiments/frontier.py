@@ -126,11 +126,11 @@ def frontier(study: Study) -> pd.DataFrame:
 # %% ../../nbs/experiments/frontier.ipynb #c8275954
 MARKS = {"Ember": ("*", 14, 1), "Ghost paper": ("s", 5, 2), "OnFire paper": ("o", 4, 3), "peers": ("X", 7, 0)}
 NAMED = {  # and where each name goes, in points
-    "ember": (9, 4, "left"),
-    "yolo11n": (9, 3, "left"),
+    "ember": (0, 11, "center"),
+    "yolo11n": (7, -3, "left"),
     "yolov5s": (6, 4, "left"),
-    "shufflenet-onfire, shipped": (-12, 18, "left"),
-    "superpixels, shipped": (-6, 7, "right"),
+    "shufflenet-onfire, shipped": (-24, -100, "left"),
+    "superpixels, shipped": (-6, -14, "right"),
     "authors' frames": (6, -11, "left"),
     "authors' regions": (-7, -3, "right"),
 }
@@ -156,7 +156,9 @@ def plot_frontier(table: pd.DataFrame) -> Plot:
             for row in shown[shown["model"].isin(NAMED)].to_dict("records"):
                 *shift, side = NAMED[row["model"]]
                 place = (row["ms"], row[column])
-                axis.annotate(row["model"], place, shift, textcoords="offset points", ha=side, size=8, zorder=20)
+                leader = {"arrowstyle": "-", "lw": 0.5, "relpos": (0.1, 1)} if np.hypot(*shift) > 20 else None
+                look = {"textcoords": "offset points", "ha": side, "size": 8, "zorder": 20, "arrowprops": leader}
+                axis.annotate(row["model"].replace(", ", ",\n"), place, shift, **look)
             if column != "IoU" and len(line := table["ms"][table["family"] == "untrained peers"]):
                 keys["YOLO26n's time"] = axis.axvline(line.min(), color="black", ls=":", lw=1)
             axis.set(xscale="log", xlabel="milliseconds a frame, one thread", ylabel=label, xmargin=0.2)

@@ -107,7 +107,7 @@ def _points(axis: Any, table: pd.DataFrame, by: str, nudge: float) -> None:
             if index == 0:
                 axis.annotate(name[-1], (size, top), (0, 2), textcoords="offset points", ha="center", size=8)
     axis.legend(loc="lower right")
-    axis.set(xlabel="parameters (millions)", ymargin=0.15)
+    axis.set(xlabel="parameters (millions)", ymargin=0.25)
 
 
 def figure4(nasnets: pd.DataFrame, shufflenets: pd.DataFrame) -> Plot:
