@@ -269,7 +269,7 @@ ONFIRE_TOPICS = {
         "it finds more fires than NasNet-A-OnFire",
         "It finds more fires than NasNet-A-OnFire.",
         "It finds no more fires than NasNet-A-OnFire.",
-        "Our NasNet has a distilled trunk, which is weaker than the ImageNet one that ShuffleNet has.",
+        "Our NasNet has a weaker trunk than ShuffleNet, and a rate that was chosen for ShuffleNet.",
     ),
     "against InceptionV4": Topic(
         partial(_comparisons, 3, [V4]),
