@@ -256,7 +256,7 @@ ONFIRE_TOPICS = {
         "ShuffleNetV2-OnFire is more accurate than FireNet",
         "On whole frames and our small budget, ShuffleNetV2-OnFire is more accurate than FireNet.",
         "On whole frames, ShuffleNetV2-OnFire does not lead FireNet as claimed.",
-        "Few pictures favour a network that starts from ImageNet's features, and FireNet is the slowest to level off.",
+        "Few pictures favour a network that starts from ImageNet's features, and FireNet levels off only at the end.",
     ),
     "against InceptionV3": Topic(
         partial(_comparisons, 3, [V3]),
