@@ -48,13 +48,10 @@ def _evidence(claims: pd.DataFrame) -> str:
         counts = claims["verdict"].value_counts()
         tally = ", ".join(f"{counts[each]} {each}" for each in VERDICTS if each in counts)
         return f"It has {len(claims)} claims: {tally}."
-    line = (
-        '"{claim}": ours {measured}, the paper\'s {reported}.'
-        if len(claims) > 1
-        else "Ours: {measured}; the paper: {reported}."
-    )
-    if claims["verdict"].nunique() > 1:
-        line = '"{claim}" is `{verdict}`: ours {measured}, the paper\'s {reported}.'
+    name = '"{claim}"' + " is `{verdict}`" * (claims["verdict"].nunique() > 1)
+    line = name + ": ours {measured}, the paper's {reported}."
+    if len(claims) == 1:
+        line = "Ours: {measured}; the paper: {reported}."
     return " ".join(line.format_map(row) for row in claims.to_dict("records") if row["measured"])
 
 

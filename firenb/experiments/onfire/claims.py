@@ -217,6 +217,10 @@ ONFIRE_TOPICS = {
         "On whole frames and a processor, it is about as much faster as claimed.",
         "On whole frames and a processor, it is not as much faster as claimed.",
     ),
+}
+
+# %% ../../../nbs/experiments/onfire/claims.ipynb #a4987a7c
+ONFIRE_TOPICS |= {
     "pruning": Topic(
         _pruning,
         "pruning 960 of ShuffleNet's last 1,024 filters is free",
@@ -251,6 +255,10 @@ ONFIRE_TOPICS = {
         "On our short schedule, another NasNet variant is better than the one that it keeps.",
         "Variant 3 drops half of the trunk's normal cells, and the paper's longer training may mend more of that.",
     ),
+}
+
+# %% ../../../nbs/experiments/onfire/claims.ipynb #cecc11a9
+ONFIRE_TOPICS |= {
     "against FireNet": Topic(
         partial(_comparisons, 3, ["firenet"]),
         "ShuffleNetV2-OnFire is more accurate than FireNet",
